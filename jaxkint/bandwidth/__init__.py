@@ -1,0 +1,1 @@
+"""Bandwidths: rules of thumb, local bandwidths and selection."""

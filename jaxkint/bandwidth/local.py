@@ -1,0 +1,79 @@
+"""A bandwidth for each point: narrow where the sample is dense, and changing slowly."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkint.bandwidth.metric import neighbour_scale, rounding_step
+from jaxkint.bandwidth.rules import silverman_factor
+from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame
+from jaxkint.design import Distinct
+from jaxkint.numerics import safe_sqrt, squared_distances
+
+# The density is measured at this many rows, among at most this many neighbours.
+_LANDMARKS = 256
+_REFERENCES = 4096
+# Multiples of Silverman's bandwidth. Where the sample simply ends, a wide kernel reaches past
+# it and the weights ring. Against a declared side nothing is missed, and wider is smoother.
+_OPEN_WIDTH = 0.8
+_BOXED_WIDTH = 1.25
+# The most that the bandwidth grows per unit of distance, for each dimension.
+_OPEN_SLOPE = 0.025
+_BOXED_SLOPE = 0.04
+# A bound matters when the sample comes within this many of its own spreads of it.
+_REACHED = 0.25
+
+
+def local_bandwidth(
+    distinct: Distinct, lower: Array, upper: Array, *, may_tilt: bool
+) -> tuple[Array, Array]:
+    """A ``(d, d)`` scale, and the factor of at least 1 by which each row widens it.
+
+    `may_tilt` says that the kernel's mass behind one side is known for any scale. Behind two
+    sides it never is, so there the scale is diagonal.
+    """
+    points, d = distinct.points, distinct.points.shape[1]
+    landmarks, landmark_counts = distinct.thinned(_LANDMARKS)
+    live = landmark_counts > 0
+    step = rounding_step(landmarks, live)
+
+    gaps = jnp.stack([points.min(0) - lower, upper - points.max(0)])
+    reached = gaps < _REACHED * jnp.std(landmarks, axis=0, where=live[:, None])
+    boxed = reached.mean(dtype=points.dtype) ** 2
+    diagonal = jnp.isfinite(gaps).any(0).sum() > (1 if may_tilt else 0)
+    scale = neighbour_scale(landmarks, live, step, diagonal)
+
+    references, counts = distinct.thinned(_REFERENCES)
+    z, z_landmarks, z_references = (to_kernel_frame(scale, a)[0] for a in (points, landmarks, references))
+    size = distinct.size.astype(points.dtype)
+    width = (_OPEN_WIDTH + boxed * (_BOXED_WIDTH - _OPEN_WIDTH)) * silverman_factor(size, d)
+    wanted = jnp.where(live, width * _local_spread(z_landmarks, z_references, counts), jnp.inf)
+    slope = d * (_OPEN_SLOPE + boxed * (_BOXED_SLOPE - _OPEN_SLOPE))
+    widths = _lower_envelope(z, z_landmarks, wanted, slope)
+    # A kernel narrower than the rounding step would see the gaps in the lattice.
+    widths = jnp.maximum(widths, jnp.max(step / axis_widths(scale)))
+    return scale * widths.min(), widths / widths.min()
+
+
+def _local_spread(z: Array, references: Array, counts: Array) -> Array:
+    """At each row, the standard deviation of a normal law whose peak is the density there."""
+    d = z.shape[1]
+    distances = jnp.where(counts > 0, squared_distances(z, references), jnp.inf)
+    most = math.isqrt(len(references)) + 1
+    # XLA's fast selection on the CPU is for float32 alone.
+    nearest = lax.top_k(-lax.stop_gradient(distances).astype(jnp.float32), most)[1]
+    k = jnp.sqrt(jnp.sum(counts > 0)).astype(jnp.int32)
+    share = jnp.sum(counts[nearest] * (jnp.arange(most) < k), axis=1) / counts.sum()
+    radius = safe_sqrt(jnp.sum((z - references[nearest[:, k]]) ** 2, axis=1))
+    return radius / (math.sqrt(2) * math.exp(math.lgamma(d / 2 + 1) / d) * share ** (1 / d))
+
+
+def _lower_envelope(z: Array, landmarks: Array, wanted: Array, slope: Array) -> Array:
+    """min over landmarks j of ``wanted[j] + slope * |z - landmark j|``, for each row."""
+
+    def lower(best: Array, landmark: tuple[Array, Array]) -> tuple[Array, None]:
+        distance = safe_sqrt(squared_distances(landmark[0][None], z)[0])
+        return jnp.minimum(best, landmark[1] + slope * distance), None
+
+    return lax.scan(lower, jnp.full_like(z[:, 0], jnp.inf), (landmarks, wanted))[0]

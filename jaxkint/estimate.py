@@ -1,0 +1,90 @@
+"""The result type: a value with its error bar and its flags."""
+
+import html
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from scipy.special import stdtrit
+
+from jaxkint.status import Status, is_traced
+
+_MAX_ROWS_SHOWN = 24
+
+
+class Estimate(eqx.Module):
+    """A value, its standard error, and the reasons not to trust them, if any.
+
+    Attributes
+    ----------
+    value
+        An array, or a pytree when the function returned one.
+    stderr
+        Like `value`. It covers bias as well as noise.
+    status
+        The flags: one set for each element of an array, one for the whole of a pytree.
+    degrees_of_freedom
+        Of the Student distribution behind `interval`.
+    """
+
+    value: Any
+    stderr: Any
+    status: Status
+    degrees_of_freedom: int = eqx.field(static=True)
+
+    @property
+    def ok(self) -> Array:
+        """True where no flag is raised."""
+        return self.status.code == 0
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The confidence interval ``(low, high)`` at `level`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
+        factor = float(stdtrit(self.degrees_of_freedom, (1 + level) / 2))
+        return (
+            jax.tree.map(lambda value, error: value - factor * error, self.value, self.stderr),
+            jax.tree.map(lambda value, error: value + factor * error, self.value, self.stderr),
+        )
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return "Estimate(traced)"
+        cells = [f"{name}: {text}" if name else text for name, text in self._rows()]
+        flags = [f"flagged {self.status}"] if self.status.flags else []
+        return f"Estimate({', '.join(cells + flags)})"
+
+    def _repr_html_(self) -> str:
+        rows = [*self._rows(), ("status", str(self.status))]
+        body = "".join(
+            f"<tr><th>{html.escape(name or 'estimate')}</th>"
+            f'<td style="text-align: left">{html.escape(text)}</td></tr>'
+            for name, text in rows
+        )
+        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows: list[tuple[str, str]] = []
+        leaves = jax.tree.leaves_with_path(self.value)
+        for (path, value), error in zip(leaves, jax.tree.leaves(self.stderr), strict=True):
+            value, error = np.asarray(value), np.asarray(error)
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            for index in np.ndindex(value.shape):
+                if len(rows) == _MAX_ROWS_SHOWN:
+                    return [*rows, ("...", "...")]
+                label = name + (str(list(index)) if index else "")
+                rows.append((label, plus_minus(value[index], error[index])))
+        return rows
+
+
+def plus_minus(value: float, error: float) -> str:
+    """``value ± error``, with the digits of `value` that two digits of `error` justify."""
+    digits = 6
+    if 0 < error < np.inf and 0 < abs(value) < np.inf:
+        digits = int(np.clip(np.floor(np.log10(abs(value))) - np.floor(np.log10(error)) + 2, 2, 15))
+    return f"{value:#.{digits}g} ± {error:.2g}"

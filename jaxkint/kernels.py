@@ -1,0 +1,157 @@
+"""Smoothing kernels. Each is a symmetric function K with unit integral."""
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxkint.exponential import exp_negative
+from jaxkint.numerics import gauss_legendre, safe_sqrt
+
+# Gauss-Legendre nodes on each side of the origin: exact to rounding for the Gaussians.
+NODES_PER_SIDE = 32
+
+
+class Kernel(eqx.Module):
+    """What the sums need of a kernel. To write your own, subclass `ProductKernel`."""
+
+    #: K is zero, or below rounding, where any coordinate exceeds this.
+    reach: ClassVar[float] = 1.0
+    #: Whether the Fourier transform of K is positive, which halves the work of `Balanced`.
+    positive_definite: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def at(self, offsets: Sequence[Array]) -> Array:
+        """K at the points whose coordinates are the d arrays in `offsets`."""
+
+    @abc.abstractmethod
+    def roughness(self, d: int) -> Array:
+        """The integral of K² in `d` dimensions."""
+
+    def __call__(self, u: ArrayLike) -> Array:
+        """K(u), for `u` of shape ``(..., d)``."""
+        points = jnp.atleast_1d(jnp.asarray(u) * 1.0)
+        return self.at(jnp.unstack(points, axis=-1))
+
+    def relative_width(self, d: int) -> Array:
+        """The bandwidth at which K averages as many points as the Gaussian does at 1."""
+        return self.roughness(d) ** (1 / d) * (2 * math.sqrt(math.pi))
+
+
+class ProductKernel(Kernel):
+    """The product across axes of one function, `profile`.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxkint as jk
+    >>> class Triangular(jk.ProductKernel):
+    ...     def profile(self, u):
+    ...         return jnp.maximum(1 - jnp.abs(u), 0)
+    >>> float(Triangular()([0.5, 0.5]))
+    0.25
+    """
+
+    @abc.abstractmethod
+    def profile(self, u: Array) -> Array:
+        """The kernel in one dimension, elementwise. Set `reach` unless it ends at ±1."""
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        return functools.reduce(jnp.multiply, map(self.profile, offsets))
+
+    def roughness(self, d: int) -> Array:
+        nodes, weights = gauss_legendre(0.0, self.reach, NODES_PER_SIDE)
+        return (2 * jnp.sum(weights * self.profile(nodes) ** 2)) ** d
+
+    def relative_width(self, d: int) -> Array:
+        return super().relative_width(1)
+
+
+class Gaussian(ProductKernel):
+    """The normal density, times the polynomial that cancels its moments below `order`.
+
+    Parameters
+    ----------
+    order
+        2, 4 or 6. The factors are 1, (3 - u²)/2 and (15 - 10u² + u⁴)/8 on each axis.
+    """
+
+    order: int = eqx.field(static=True, default=2)
+    reach: ClassVar[float] = 9.0
+    positive_definite: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        _check_order(self, self.order, (2, 4, 6))
+
+    def profile(self, u: Array) -> Array:
+        return self.at([u])
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        squares = [u * u for u in offsets]
+        exponent = -0.5 * functools.reduce(jnp.add, squares)
+        value = exp_negative(exponent) * (2 * math.pi) ** (-len(offsets) / 2)
+        if self.order == 2:
+            return value
+        for square in squares:
+            # Far out the exponential is zero, and the polynomial must not overflow against it.
+            s = jnp.minimum(square, 1e4)
+            value *= 1.5 - 0.5 * s if self.order == 4 else 1.875 + s * (0.125 * s - 1.25)
+        return value
+
+
+class Epanechnikov(ProductKernel):
+    """(3/4)(1 - u²) on [-1, 1] on each axis; at `order` 4, (15/32)(1 - u²)(3 - 7u²)."""
+
+    order: int = eqx.field(static=True, default=2)
+
+    def __check_init__(self) -> None:
+        _check_order(self, self.order, (2, 4))
+
+    def profile(self, u: Array) -> Array:
+        parabola = jnp.maximum(1 - u * u, 0)
+        return 0.75 * parabola if self.order == 2 else 15 / 32 * parabola * (7 * parabola - 4)
+
+
+class Rectangular(ProductKernel):
+    """1/2 on [-1, 1] on each axis."""
+
+    def profile(self, u: Array) -> Array:
+        return jnp.where(jnp.abs(u) <= 1, 0.5, jnp.zeros_like(u))
+
+
+class Radial(Kernel):
+    """(d + 1)(d + 2 - (d + 3)|u|) / (2 c) on the unit ball, whose volume is c.
+
+    Its second moments are zero. The formula is attributed to Delyon and Portier (2016).
+    """
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        d = len(offsets)
+        radius = safe_sqrt(functools.reduce(jnp.add, [u * u for u in offsets]))
+        height = (d + 1) / (2 * _ball_volume(d))
+        return jnp.where(radius <= 1, height * (d + 2 - (d + 3) * radius), 0)
+
+    def roughness(self, d: int) -> Array:
+        radius, weights = gauss_legendre(0.0, 1.0, NODES_PER_SIDE)
+        values = self.at([radius] + [0 * radius] * (d - 1))
+        return d * _ball_volume(d) * jnp.sum(weights * radius ** (d - 1) * values**2)
+
+
+def check_kernel(kernel: object) -> None:
+    """Refuse anything but a kernel instance."""
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must be an instance such as jk.Gaussian(); got {kernel!r}.")
+
+
+def _ball_volume(d: int) -> float:
+    return math.pi ** (d / 2) / math.gamma(d / 2 + 1)
+
+
+def _check_order(kernel: Kernel, order: int, allowed: tuple[int, ...]) -> None:
+    if order not in allowed:
+        raise ValueError(f"{type(kernel).__name__} has the orders {allowed}; got order={order!r}.")

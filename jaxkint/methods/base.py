@@ -1,0 +1,43 @@
+"""What a method is: a way from a sample to a rule."""
+
+import abc
+
+import equinox as eqx
+from jax import Array
+
+from jaxkint.design import Design
+from jaxkint.inputs.numbers import Numbers
+from jaxkint.inputs.sample import Frame, Sample
+from jaxkint.kernels import Kernel
+from jaxkint.rule import Rule
+
+# The share of the sum of |weight * value| that doubtful points may carry without a flag.
+TOLERATED_SHARE = 0.08
+
+
+class Method(eqx.Module):
+    """A way to weight the points of a sample."""
+
+    @abc.abstractmethod
+    def rule(
+        self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
+    ) -> tuple[Rule, Array | None]:
+        """The rule and the bandwidth that it used, in the design's frame.
+
+        `scale` is ``None`` to choose the bandwidth. With no `blocks` only the weights count.
+        """
+
+    def bind(self, sample: Sample, frame: Frame) -> "Method":
+        """This method, with whatever it needs of the points in the user's own units."""
+        return self
+
+    def check(self, lower: Numbers, upper: Numbers) -> None:
+        """Refuse bounds that the method cannot work with."""
+
+    def min_points(self, d: int) -> int:
+        """The fewest points that the method works with."""
+        return max(2, d + 1)
+
+    def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
+        """About how many kernel evaluations `rule` makes."""
+        return 0.0

@@ -1,0 +1,183 @@
+"""The paper's estimator and its two relatives: each point weighted by 1 / (n * density)."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxkint.bandwidth.rules import column_spread, silverman_factor
+from jaxkint.bandwidth.scale import to_kernel_frame, volume
+from jaxkint.design import Design, find_distinct, kept_rows, scattered_blocks
+from jaxkint.inputs.sample import Frame, Sample
+from jaxkint.kernels import Kernel
+from jaxkint.methods.base import TOLERATED_SHARE, Method
+from jaxkint.numerics import safe_divide
+from jaxkint.rule import Rule, jackknife_bias
+from jaxkint.status import Flag, is_traced
+from jaxkint.sums.operator import kernel_operator
+
+# The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.
+_WIDER = math.sqrt(2)
+# A negative denominator is flagged unless its term is below this share of the total.
+_NEGATIVE_SHARE = 1e-3
+# A point is at the sample's edge when its neighbours' centre is this many widths off.
+_EDGE_SHIFT = 0.5
+# The sample is too sparse when most of the integral rests on points with no neighbour.
+_SPARSE_SHARE = 0.5
+
+
+class _Squared(Kernel):
+    kernel: Kernel
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        return self.kernel.at(offsets) ** 2
+
+    def roughness(self, d: int) -> Array:
+        raise NotImplementedError("A squared kernel is only ever summed.")
+
+
+class Neighbourhoods(eqx.Module):
+    """Leave-one-out kernel sums over each column of `kept`, not divided by the volume."""
+
+    kernel: Kernel
+    z: Array
+    widths: Array
+    kept: Array
+
+    @property
+    def sizes(self) -> Array:
+        return self.kept.sum(0)
+
+    @property
+    def own(self) -> Array:
+        return self.kernel(jnp.zeros_like(self.z[0]))
+
+    def sums(self, kernel: Kernel | None = None, columns: Array | None = None) -> Array:
+        total = kernel_operator(kernel or self.kernel, self.z, self.widths, leave_out=True)
+        return total(self.kept if columns is None else columns)
+
+
+class DensityMethod(Method):
+    """The mean of φ(X_i) over an estimate of the density at X_i.
+
+    Parameters
+    ----------
+    trim
+        Drop the terms whose estimated density is at or below this. By default none is dropped.
+    """
+
+    trim: ArrayLike | None = None
+    _sums_per_weight: ClassVar[int] = 1
+
+    def __check_init__(self) -> None:
+        trim = self.trim
+        if trim is not None and not is_traced(trim) and not (np.ndim(trim) == 0 and np.all(np.asarray(trim) >= 0)):
+            raise ValueError(f"trim must be one density, zero or more; got {trim!r}.")
+
+    @abc.abstractmethod
+    def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, Array | float]:
+        """The density times the kernel's volume, and a factor on each term."""
+
+    def bind(self, sample: Sample, frame: Frame) -> Method:
+        if self.trim is None:
+            return self
+        return type(self)((self.trim * frame.unit.prod(keepdims=True)).astype(frame.dtype).reshape(()))
+
+    def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
+        return float(n) ** 2 * (1 + self._sums_per_weight) * 2
+
+    def weights(self, near: Neighbourhoods, sums: Array, size: Array) -> Array:
+        """One column of weights for each column of `sums`, for a kernel of volume `size`."""
+        density, factor = self._density(near, sums)
+        weights = safe_divide(factor * size / jnp.maximum(near.sizes, 1), density)
+        weights = jnp.where(density == 0, jnp.inf, weights)
+        if self.trim is not None:
+            weights = jnp.where(density > self.trim * size, weights, 0)
+        return jnp.where(near.kept > 0, weights, 0)
+
+    def rule(
+        self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
+    ) -> tuple[Rule, Array]:
+        points, present = design.points, design.present
+        d, dtype = points.shape[1], points.dtype
+        if scale is None:
+            factor = silverman_factor(present.sum(dtype=dtype), d) * kernel.relative_width(d)
+            scale = column_spread(points, present) * factor.astype(dtype)
+        z, widths = to_kernel_frame(scale, points)
+        distinct = find_distinct(points, present)
+        kept = (kept_rows(scattered_blocks(distinct.index), blocks) & present[:, None]).astype(dtype)
+        near = Neighbourhoods(kernel, z, widths, kept)
+        sums = near.sums()
+        columns = jnp.where(design.inside[:, None], self.weights(near, sums, volume(scale)), 0)
+
+        # One wider sum gives the smoothing bias, and the neighbours' centre.
+        wide = Neighbourhoods(kernel, z, _WIDER * widths, kept[:, :1])
+        moments = wide.sums(columns=wide.kept * jnp.concatenate([wide.kept, z], axis=1))
+        wider = self.weights(wide, moments[:, :1], volume(scale) * _WIDER**d)
+        offset = (safe_divide(moments[:, 1:], moments[:, :1]) - z) / wide.widths
+        edge = jnp.sum(offset**2, axis=1) * kernel.relative_width(d) ** 2 > _EDGE_SHIFT**2
+
+        finite = lax.stop_gradient(jnp.concatenate([columns, wider * design.inside[:, None]], 1))
+        finite = jnp.where(jnp.isfinite(finite), finite, 0)
+        replicates, smoothing = finite[:, 1:-1] - finite[:, :1], finite[:, -1] - finite[:, 0]
+        # Against a side where the density jumps, the bias grows like h and not like h².
+        gaps = jnp.minimum(points - design.lower, design.upper - points)
+        at_side = jnp.any(gaps < 2 * jnp.abs(scale if scale.ndim == 1 else jnp.diag(scale)), axis=1)
+        smoothing = jnp.where(at_side, smoothing / (_WIDER - 1), smoothing)
+        probes = [jackknife_bias(replicates), smoothing]
+
+        lonely = sums[:, 0] < near.own
+        suspicion = {
+            Flag.DENOMINATOR: jnp.where(columns[:, 0] < 0, 1 / _NEGATIVE_SHARE, lonely / TOLERATED_SHARE),
+            Flag.SPARSE: lonely / _SPARSE_SHARE,
+            Flag.EDGE: (edge & ~at_side) / TOLERATED_SHARE,
+        }
+        code = jnp.zeros((), jnp.int32)
+        return Rule(columns[:, 0], replicates, jnp.stack(probes, axis=1), suspicion, code), scale
+
+
+class LeaveOneOut(DensityMethod):
+    """The paper's estimator, equations (4) and (5), exactly as defined.
+
+    It is the mean of ``φ(X_i) / f_i``, where ``f_i = sum_{j != i} K_h(X_i - X_j) / (n - 1)``.
+    Nothing is clipped: a zero ``f_i`` where φ is not zero gives an infinite, flagged value.
+
+    Parameters
+    ----------
+    trim
+        Drop the terms whose ``f_i`` is at or below this. By default none is dropped.
+    """
+
+    def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, float]:
+        return sums / jnp.maximum(near.sizes - 1, 1), 1.0
+
+
+class PlugIn(DensityMethod):
+    """`LeaveOneOut` with each point's own term kept: the ordinary kernel density estimate."""
+
+    def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, float]:
+        return (sums + near.own) / jnp.maximum(near.sizes, 1), 1.0
+
+
+class Corrected(DensityMethod):
+    """`LeaveOneOut` with each term times ``1 - v_i / f_i²``, for the bias of inverting ``f_i``.
+
+    Here ``v_i = sum_{j != i} (K_h(X_i - X_j) - f_i)² / ((n - 1)(n - 2))``. The formula is
+    attributed to Delyon and Portier (2016).
+    """
+
+    _sums_per_weight: ClassVar[int] = 2
+
+    def min_points(self, d: int) -> int:
+        return max(3, d + 1)
+
+    def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, Array]:
+        others = jnp.maximum(near.sizes - 1, 1)
+        concentration = safe_divide(safe_divide(near.sums(_Squared(near.kernel)), sums), sums)
+        return sums / others, 1 - (others * concentration - 1) / jnp.maximum(others - 1, 1)

@@ -1,0 +1,83 @@
+"""The balancing passes: u <- u * b / (K u), until the weights integrate each kernel."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkint.kernels import Kernel
+from jaxkint.numerics import safe_divide
+from jaxkint.sums.operator import Operator
+
+# With momentum these do the work of about a hundred plain passes.
+PASSES = 24
+# Sums beside the passes: one finds the edge, and two measure what is left unbalanced.
+EXTRA_SUMS = 3
+# The change since this pass probes the bias that is left.
+_EARLY_PASS = 12
+# A row whose neighbours' centre is this many bandwidths off moves at half pace: no weights can
+# balance a kernel that hangs over the sample's edge, and trying makes the rest ring.
+_HALF_PACE_SHIFT = 0.15
+# Limits, in e-folds, on one step and on the whole change. They bind only for signed kernels
+# and for rows that cannot be balanced.
+_MAX_STEP = 1.5
+_MAX_CHANGE = 12.0
+
+
+class Balance(NamedTuple):
+    """What the passes found, for each node."""
+
+    weights: Array  # (m, c), one column for each column of `counts`
+    early: Array  # (m,), the first column halfway through
+    shift: Array  # (m,), squared distance in bandwidths to the centre of the neighbours
+    own_share: Array  # (m,), what one point adds to the first sum at its own position
+    doubt: Array  # (m,), proportional to the variance of the error in the weight
+
+
+def balance(
+    kernel: Kernel, smooth: Operator, z: Array, widths: Array, counts: Array, mass: Array, centre: Array
+) -> Balance:
+    """Solve ``smooth(u) = mass`` approximately, for positive u.
+
+    Parameters
+    ----------
+    z, widths
+        The nodes and their bandwidths, ``(m, d)``.
+    counts
+        Shape ``(m, c)``: the points at each node, in the full sample and in each replicate.
+    mass, centre
+        The integral ``(m,)`` of each node's kernel, and its mean offset in bandwidths.
+    """
+    target = mass[:, None]
+    own = kernel(jnp.zeros_like(z[0]))
+    crowd = jnp.maximum(smooth(counts), own)
+    first = counts * target / crowd
+
+    moments = smooth(first[:, :1] * jnp.concatenate([jnp.ones_like(target), z], axis=1))
+    offset = (safe_divide(moments[:, 1:], moments[:, :1]) - z) / widths - centre
+    shift = jnp.sum(offset**2, axis=1)
+    pace = 1 / (1 + (shift[:, None] / _HALF_PACE_SHIFT**2) ** 2)
+
+    def one_pass(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], None]:
+        change, previous, early = state
+        # Nesterov's momentum on log u, which keeps u positive.
+        ahead = change + (t - 1) / (t + 2) * (change - previous)
+        ahead = jnp.clip(ahead, -_MAX_CHANGE, _MAX_CHANGE)
+        u = first * jnp.exp(ahead)
+        step = -jnp.log(jnp.clip(smooth(u) / target, math.exp(-_MAX_STEP), math.exp(_MAX_STEP)))
+        if not kernel.positive_definite:
+            # Smoothing twice squares the spectrum, whose negative part would otherwise grow.
+            step = smooth(u * step) / target
+        updated = ahead + pace * step
+        return (updated, change, jnp.where(t == _EARLY_PASS, updated[:, 0], early)), None
+
+    zero = jnp.zeros_like(first)
+    passes = jnp.arange(1, PASSES, dtype=z.dtype)
+    change, _, early = lax.scan(one_pass, (zero, zero, zero[:, 0]), passes)[0]
+    weights = first * jnp.exp(change)
+
+    residual = smooth(weights[:, :1]) / target - 1
+    imbalance = jnp.abs(smooth(first[:, :1] * residual**2)) / target + jnp.finfo(z.dtype).eps ** 2
+    doubt = weights[:, :1] / crowd[:, :1] * target * imbalance
+    return Balance(weights, first[:, 0] * jnp.exp(early), shift, own / crowd[:, 0], doubt[:, 0])

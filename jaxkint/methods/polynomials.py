@@ -1,0 +1,133 @@
+"""In a box that the sample fills, also make the weights exact for polynomials.
+
+Kernel balance converges slowly against a side, and polynomials are at their best there.
+"""
+
+import functools
+import heapq
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxkint.numerics import matmul
+
+_MAX_TERMS = 256
+_MAX_DEGREE = 32
+_POINTS_PER_TERM = 6
+# The cost is n * terms², so a huge sample gets fewer terms.
+_MAX_GRAM_WORK = 1e10
+_ROWS_PER_CHUNK = 16384
+# Degrees are measured in this norm, which favours mixed terms over pure powers a little.
+_DEGREE_NORM = 1.5
+# The correction may add this share to the sum of squared weights, which is what noise costs.
+_NOISE_BUDGET = 0.15
+# A fit that can afford less than this degree is extrapolating into empty corners, and harms.
+_MIN_DEGREE = 2.0
+# On the last term the penalty is at least e to minus this.
+_EXTRA_DEGREES = 8.0
+_BISECTIONS = 5
+# What the polynomials miss is probed by a fit this many degrees lower.
+_PROBE_DEGREES = 2.0
+# Added to the Gram matrix's diagonal, in roundings, so that it always factors.
+_RIDGE_ROUNDINGS = 64
+
+
+@functools.cache
+def _exponents(d: int, count: int) -> np.ndarray:
+    """The `count` exponent vectors of lowest degree, less any degree that would be incomplete."""
+    found: list[tuple[float, tuple[int, ...]]] = []
+    queue, seen = [(0.0, (0,) * d)], set()
+    while len(found) <= count:
+        found.append(heapq.heappop(queue))
+        for k in range(d):
+            raised = tuple(e + (axis == k) for axis, e in enumerate(found[-1][1]))
+            if raised not in seen:
+                seen.add(raised)
+                heapq.heappush(queue, (round(sum(e**_DEGREE_NORM for e in raised), 9), raised))
+    return np.array([e for size, e in found if size < found[-1][0] and max(e) <= _MAX_DEGREE])
+
+
+def _legendre_terms(t: Array, exponents: np.ndarray) -> Array:
+    """Shape ``(terms, n)``: products of Legendre polynomials, orthonormal on [-1, 1]^d."""
+
+    def recur(last_two: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+        previous, current = last_two
+        following = ((2 * k + 1) * t.T * current - k * previous) / (k + 1)
+        return (current, following), current * jnp.sqrt(2 * k + 1)
+
+    degrees = jnp.arange(exponents.max() + 1, dtype=t.dtype)
+    table = lax.scan(recur, (jnp.zeros_like(t.T), jnp.ones_like(t.T)), degrees)[1]
+    return functools.reduce(jnp.multiply, [table[exponents[:, k], k] for k in range(t.shape[1])])
+
+
+def _over_chunks(function: Callable, *arrays: Array) -> Array:
+    """Stack `function` over runs of rows, so that n x terms numbers never exist at once."""
+    n = len(arrays[0])
+    if n <= _ROWS_PER_CHUNK:
+        return function(*arrays)[None]
+    size = math.gcd(n, _ROWS_PER_CHUNK)
+    chunks = [array.reshape(n // size, size, *array.shape[1:]) for array in arrays]
+    return lax.map(jax.checkpoint(lambda chunk: function(*chunk)), chunks)
+
+
+def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Array, Array]:
+    """Correct a rule towards averaging polynomials over [-1, 1]^d exactly.
+
+    This is ridge regression whose penalty grows e-fold with each degree. The penalty is the
+    weakest for which the correction stays within the noise budget.
+
+    Parameters
+    ----------
+    t
+        The points, ``(n, d)``.
+    columns
+        Shape ``(n, c)``: the weights, and then changes to them.
+    freedom
+        Shape ``(n,)``: in proportion to the variance allowed to each weight's correction.
+
+    Returns
+    -------
+    The corrected columns; the change under a stronger penalty, which probes what the
+    polynomials miss; and whether the box is filled well enough for any correction.
+    """
+    n, d = t.shape
+    affordable = min(_MAX_TERMS, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
+    exponents = _exponents(d, max(affordable, d + 1))
+    degree = np.linalg.norm(exponents, _DEGREE_NORM, axis=1).astype(t.dtype)
+    freedom = freedom / freedom.sum()
+
+    def moments(t: Array, columns: Array, freedom: Array) -> Array:
+        terms = _legendre_terms(t, exponents)
+        return jnp.concatenate([matmul(terms, columns), matmul(terms * freedom, terms.T)], axis=1)
+
+    sums, gram = jnp.split(_over_chunks(moments, t, columns, freedom).sum(0), [columns.shape[1]], 1)
+    shortfall = (-sums).at[0, 0].add(1)
+    floor = _RIDGE_ROUNDINGS * jnp.finfo(t.dtype).eps * jnp.diag(gram)
+
+    def solve(level: Array, shortfall: Array) -> Array:
+        penalised = gram + jnp.diag(floor + jnp.exp(degree - level))
+        factor = lax.linalg.cholesky(penalised, symmetrize_input=False)
+        return cho_solve((factor, True), shortfall)
+
+    stride = -(-n // _ROWS_PER_CHUNK)
+    some_terms = _legendre_terms(t[::stride], exponents)
+    allowed = _NOISE_BUDGET * jnp.sum(columns[::stride, 0] ** 2)
+
+    def climb(level: Array, rise: Array) -> tuple[Array, None]:
+        change = matmul(solve(level + rise, shortfall[:, 0]), some_terms) * freedom[::stride]
+        return jnp.where(jnp.sum(change**2) < allowed, level + rise, level), None
+
+    span = degree.max() + _EXTRA_DEGREES
+    rises = span / 2.0 ** jnp.arange(1, _BISECTIONS + 1, dtype=t.dtype)
+    level = lax.stop_gradient(lax.scan(climb, jnp.zeros((), t.dtype), rises)[0])
+    fine = solve(level, shortfall)
+    coarse = solve(jnp.minimum(level, degree.max()) - _PROBE_DEGREES, shortfall[:, :1])
+    coefficients = jnp.concatenate([fine, coarse - fine[:, :1]], axis=1)
+    fitted = _over_chunks(lambda t: matmul(coefficients.T, _legendre_terms(t, exponents)).T, t)
+    change = freedom[:, None] * fitted.reshape(n, -1)
+    return columns + change[:, :-1], change[:, -1], level >= _MIN_DEGREE

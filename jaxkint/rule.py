@@ -1,0 +1,113 @@
+"""Weights with their replicates, and the one place where these become an error bar."""
+
+import functools
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkint.numerics import matmul, safe_sqrt
+from jaxkint.status import Flag, flag_if, spoil_invalid
+
+# Past this share of the sum of |weight * value|, a few points make the error bar.
+MAX_RELATIVE_ERROR = 0.1
+
+
+class Rule(eqx.Module):
+    """A quadrature rule that can judge its own error.
+
+    Attributes
+    ----------
+    weights
+        Shape ``(n,)``.
+    replicates
+        Shape ``(n, blocks)``: the rule with one block of points left out, minus `weights`.
+    probes
+        Shape ``(n, k)``: changes of the rule whose effects each measure one source of bias.
+    suspicion
+        For some flags, shape ``(n,)``. The flag is raised when the mean of this, weighted by
+        ``|weight * value|``, exceeds 1.
+    code
+        Flags that hold whatever is integrated.
+    """
+
+    weights: Array
+    replicates: Array
+    probes: Array
+    suspicion: dict[Flag, Array]
+    code: Array
+
+    def take(self, rows: Array, factor: Array) -> "Rule":
+        """The rule whose row i is row ``rows[i]`` of this one, weighted by ``factor[i]``."""
+        return Rule(
+            self.weights[rows] * factor,
+            self.replicates[rows] * factor[:, None],
+            self.probes[rows] * factor[:, None],
+            {flag: level[rows] for flag, level in self.suspicion.items()},
+            self.code,
+        )
+
+    def apply(self, values: Array) -> tuple[Array, Array, Array]:
+        """The weighted sum of `values` over its first axis, its standard error and its flags."""
+        flat = values.reshape(len(values), -1)
+        size = jnp.abs(flat)
+        # A zero density gives an infinite weight, which must add nothing where the value is 0.
+        infinite = jnp.isinf(self.weights)
+        weights = jnp.where(infinite, 0, self.weights)
+        unbounded = matmul(infinite.astype(weights.dtype), flat.real)
+        total = pairwise_dot(weights, flat)
+        mass = matmul(jnp.abs(weights), size)
+
+        # Errors are squared relative to the mass, which keeps any unit clear of underflow.
+        unit = jax.lax.stop_gradient(jnp.where(mass > 0, mass, 1))
+        variance = jackknife_variance(matmul(self.replicates.T, flat) / unit)
+        bias = (jnp.abs(matmul(self.probes.T, flat) / unit) ** 2).sum(0)
+        relative_error = safe_sqrt(variance + bias + float(jnp.finfo(weights.dtype).eps) ** 2)
+
+        code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
+        code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)
+        code |= flag_if((mass == 0) & (unbounded == 0), Flag.UNSEEN)
+        code |= flag_if(unbounded != 0, Flag.DENOMINATOR)
+        for flag, level in self.suspicion.items():
+            code |= flag_if(matmul(level * jnp.abs(weights), size) > mass, flag)
+
+        blowup = jnp.where(unbounded == 0, 0, jnp.sign(unbounded) * jnp.inf)
+        blowup = jax.lax.stop_gradient(blowup)
+        value = spoil_invalid(total + blowup, code)
+        stderr = spoil_invalid(relative_error * unit * (mass > 0) + jnp.abs(blowup), code)
+        shape = values.shape[1:]
+        return value.reshape(shape), stderr.reshape(shape), code.reshape(shape)
+
+
+def apply_to_leaves(apply: Any, values: Any) -> tuple[Any, Any, Array]:
+    """Map `apply`, shaped like `Rule.apply`, over a pytree, whose leaves share their flags."""
+    leaves, structure = jax.tree.flatten(values)
+    results = [apply(leaf) for leaf in leaves]
+    if jax.tree_util.treedef_is_leaf(structure):
+        return results[0]
+    value, stderr, codes = zip(*results, strict=True)
+    code = functools.reduce(operator.or_, [jnp.bitwise_or.reduce(c.ravel()) for c in codes])
+    return structure.unflatten(value), structure.unflatten(stderr), code
+
+
+def jackknife_variance(deviations: Array) -> Array:
+    """The variance of an estimate, from how leaving out each block (first axis) moves it."""
+    return (len(deviations) - 1) * jnp.var(deviations, axis=0) if len(deviations) else jnp.zeros(())
+
+
+def jackknife_bias(replicates: Array) -> Array:
+    """The probe for any bias that falls like 1/n, from `Rule.replicates`."""
+    blocks = replicates.shape[1]
+    return replicates.sum(1) * (blocks - 1) / max(blocks, 1)
+
+
+def pairwise_dot(weights: Array, values: Array) -> Array:
+    """``weights @ values`` in short runs, as one long float32 run would lose several digits."""
+    run = 64
+    if len(weights) % run:
+        return matmul(weights, values)
+    runs = matmul(weights.reshape(-1, 1, run), values.reshape(-1, run, values.shape[1]))
+    return runs.sum((0, 1))

@@ -1,0 +1,110 @@
+"""Kernel sums and the leave-one-out density, for users."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkint.bandwidth.scale import to_kernel_frame, volume
+from jaxkint.inputs.integrand import check_values
+from jaxkint.inputs.numbers import as_numbers, namespace, working_dtype
+from jaxkint.inputs.options import is_valid_scale, read_bandwidth
+from jaxkint.inputs.rank import require_rows
+from jaxkint.inputs.sample import Frame, Sample, read_sample
+from jaxkint.kernels import Gaussian, Kernel, check_kernel
+from jaxkint.status import is_traced
+from jaxkint.sums.budget import metered
+from jaxkint.sums.operator import kernel_operator
+
+_BACKENDS = ("auto", "exact")
+
+
+def kernel_sum(
+    x: Any,
+    bandwidth: Any,
+    *,
+    at: Any = None,
+    weights: Any = None,
+    kernel: Kernel = Gaussian(),
+    backend: str = "auto",
+) -> Array:
+    """``sum_j weights[j] * K_h(at[i] - x[j])`` for each i, in bounded memory.
+
+    Parameters
+    ----------
+    x, bandwidth, kernel
+        As for `integrate`.
+    at
+        The m points to evaluate at, in the form of `x`. By default, `x` itself.
+    weights
+        Shape ``(n,)``, or ``(n, c)`` for several sums at once. By default, ones.
+
+    Returns
+    -------
+    Shape ``(m,)``, or ``(m, c)``.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> jk.kernel_sum([0.0, 0.5, 3.0], 1.0, kernel=jk.Rectangular()).tolist()
+    [1.0, 1.0, 0.5]
+    """
+    sample = read_sample(x)
+    if at is not None:
+        # A bare number, or one vector in several dimensions, is one point.
+        single = not hasattr(at, "keys") and np.ndim(as_numbers(at, "at")) < min(sample.points.shape[1], 2)
+        at = read_sample(as_numbers(at, "at")[None] if single else at, "at", like=sample.form).points
+    if weights is not None:
+        weights = check_values(as_numbers(weights, "weights"), len(sample.points), "weights")
+    return _checked_sum(sample, bandwidth, at, weights, kernel, backend, leave_out=False)
+
+
+def loo_density(x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian()) -> Array:
+    """Equation (5) at each point: ``sum_{j != i} K_h(x[i] - x[j]) / (n - 1)``, shape ``(n,)``.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> jk.loo_density([0.0, 0.5, 3.0], 1.0, kernel=jk.Rectangular()).tolist()
+    [0.25, 0.25, 0.0]
+    """
+    sample = read_sample(x)
+    n, d = sample.points.shape
+    require_rows(n, d, 2)
+    weights = np.full(n, 1 / (n - 1), sample.dtype)
+    return _checked_sum(sample, bandwidth, None, weights, kernel, "auto", leave_out=True)
+
+
+def _checked_sum(
+    sample: Sample, bandwidth: Any, at: Any, weights: Any, kernel: Kernel, backend: str, *, leave_out: bool
+) -> Array:
+    check_kernel(kernel)
+    if backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {_BACKENDS}; got {backend!r}.")
+    scale = read_bandwidth(bandwidth, sample.form)
+    n, m = len(sample.points), len(sample.points if at is None else at)
+    dtype = working_dtype(*(a for a in (sample.points, at, weights) if a is not None))
+    weights = np.ones(n, dtype) if weights is None else weights.astype(dtype)
+    frame = sample.frame()
+    frame = Frame(frame.origin, frame.unit, dtype)
+    at = None if at is None else frame.place(at)
+    traced = is_traced((sample, at, weights, scale, kernel))
+    per_volume = (1 / namespace(frame.unit).prod(frame.unit, keepdims=True)).astype(dtype)
+    with metered(float(n) * m, "Use fewer points.", traced=traced):
+        points, scale = frame.place(sample.points), frame.measure(scale)
+        return _sum(kernel, points, scale, at, weights, per_volume, leave_out)
+
+
+@eqx.filter_jit
+def _sum(
+    kernel: Kernel, points: Array, scale: Array, at: Array | None, weights: Array, per_volume: Array, leave_out: bool
+) -> Array:
+    z, widths = to_kernel_frame(scale, points)
+    rows = None if at is None else to_kernel_frame(scale, at)[0]
+    total = kernel_operator(kernel, z, widths, at=rows, leave_out=leave_out)
+    sums = total(weights.reshape(len(z), -1)) * (per_volume / volume(scale))
+    valid = is_valid_scale(scale) & jnp.isfinite(points).all()
+    valid &= jnp.isfinite(points if at is None else at).all(1, keepdims=True)
+    return (sums * jnp.where(valid, 1.0, jnp.nan)).reshape(-1, *weights.shape[1:])

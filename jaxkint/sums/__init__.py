@@ -1,0 +1,1 @@
+"""Kernel sums behind one interface, `operator.kernel_operator`."""

@@ -1,0 +1,67 @@
+"""Long exact sums show their progress, and hopeless ones are refused."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from tqdm import tqdm
+
+from jaxkint.numerics import pad_rows, padded_size
+from jaxkint.sums.exact import Rows
+
+# Kernel evaluations in one call: about half an hour on two cores, or on one recent GPU.
+MAX_PAIRS_ON_CPU = 5e12
+MAX_PAIRS_ON_ACCELERATOR = 2e15
+# A sum of this many pairs takes about a second on two cores, and is one step of the bar.
+PAIRS_PER_STEP = 2e9
+# Calls shorter than about ten seconds on two cores show no bar.
+MIN_PAIRS_FOR_BAR = 2e10
+_MIN_ROWS_PER_STEP = 16384
+
+_open_bars: list[tqdm] = []
+
+
+@contextlib.contextmanager
+def metered(pairs: float, remedy: str, *, traced: bool) -> Iterator[None]:
+    """Refuse a call of too many `pairs`, or show one bar for all the sums made inside."""
+    limit = MAX_PAIRS_ON_CPU if jax.default_backend() == "cpu" else MAX_PAIRS_ON_ACCELERATOR
+    if pairs > limit:
+        raise ValueError(
+            f"This call needs {pairs:.1e} kernel evaluations and the limit on this device is "
+            f"{limit:.0e}. {remedy}"
+        )
+    if traced or pairs < MIN_PAIRS_FOR_BAR:
+        yield
+        return
+    with tqdm(total=pairs, desc="kernel sums", unit="pair", unit_scale=True, leave=False) as bar:
+        _open_bars.append(bar)
+        try:
+            yield
+            jax.effects_barrier()
+        finally:
+            _open_bars.pop()
+
+
+def in_steps(total: Callable[[Rows], Array], rows: Rows, sources: int) -> Array:
+    """``total(rows)``, on the CPU in steps that each advance the open bar."""
+    m = len(rows.points)
+    if m * sources < PAIRS_PER_STEP / 4 or not _open_bars:
+        return total(rows)
+    steps = -(-m // max(int(PAIRS_PER_STEP / sources), _MIN_ROWS_PER_STEP))
+    height = padded_size(-(-m // steps))
+
+    def step(block: Rows) -> Array:
+        sums = total(block)
+        jax.debug.callback(functools.partial(_advance, m * sources / steps), jnp.ravel(sums)[0])
+        return sums
+
+    blocks = jax.tree.map(lambda a: pad_rows(a, steps * height).reshape(steps, height, *a.shape[1:]), rows)
+    return lax.map(step, blocks).reshape(steps * height, -1)[:m]
+
+
+def _advance(pairs: float, _finished: Array) -> None:
+    for bar in _open_bars[-1:]:
+        bar.update(min(pairs, bar.total - bar.n))

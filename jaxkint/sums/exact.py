@@ -1,0 +1,106 @@
+"""Every pair evaluated, in bounded memory."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkint.kernels import Kernel
+from jaxkint.numerics import matmul, pad_rows, padded_size, with_derivative_of
+
+# Rows x sources. A CPU tile stays in cache; a larger GPU tile stalls XLA's autotuner.
+_CPU_TILE = (128, 4096)
+_ACCELERATOR_TILE = (4096, 4096)
+# Coordinates of sources unrolled in one step of a sweep: more only lengthens compilation.
+_UNROLLED_COORDINATES = 48
+_MAX_UNROLLED_SOURCES = 16
+# A sweep is vectorised across rows, so it needs this many to keep the cores busy.
+_MIN_SWEEP_ROWS = 256
+
+
+class Rows(NamedTuple):
+    """Where a sum is evaluated."""
+
+    points: Array  # (m, d)
+    inverse_widths: Array  # (m, d)
+    skipped: Array | None = None  # (m,), the index of the source that each row leaves out
+
+
+def kernel_matrix(kernel: Kernel, rows: Rows, sources: Array, first: Array | int = 0) -> Array:
+    """K((row - source) / width) for every pair. `first` is the index of ``sources[0]``."""
+    offsets = [
+        (rows.points[:, k, None] - sources[None, :, k]) * rows.inverse_widths[:, k, None]
+        for k in range(sources.shape[1])
+    ]
+    values = kernel.at(offsets)
+    if rows.skipped is None:
+        return values
+    index = jnp.arange(len(sources), dtype=rows.skipped.dtype)
+    return jnp.where((rows.skipped - first)[:, None] == index, 0, values)
+
+
+def _chunks(array: Array, size: int) -> Array:
+    count = -(-len(array) // size)
+    return pad_rows(array, count * size).reshape(count, size, *array.shape[1:])
+
+
+def _even_size(n: int, most: int) -> int:
+    """The multiple of 16, at most `most`, that splits n with the least padding."""
+    return -(-n // (16 * -(-n // most))) * 16
+
+
+def _tiled(kernel: Kernel, rows: Rows, sources: Array, weights: Array, tile: tuple) -> Array:
+    """Matrix products tile by tile. The backward pass recomputes each tile."""
+    m, n = len(rows.points), len(sources)
+    height, width = _even_size(m, tile[0]), _even_size(n, tile[1])
+    columns = (_chunks(sources, width), _chunks(weights, width), jnp.arange(0, n, width))
+
+    def row_block(block: Rows) -> Array:
+        @jax.checkpoint
+        def product(chunk: tuple[Array, Array, Array]) -> Array:
+            return matmul(kernel_matrix(kernel, block, chunk[0], chunk[2]), chunk[1])
+
+        return lax.map(product, columns).sum(0)
+
+    sums = lax.map(row_block, jax.tree.map(lambda a: _chunks(a, height), rows))
+    return sums.reshape(-1, weights.shape[1])[:m]
+
+
+def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
+    """One weight column: every row accumulates a few sources at a time, with no matrix."""
+    (m, d), n = rows.points.shape, len(sources)
+    unrolled = max(1, min(_MAX_UNROLLED_SOURCES, _UNROLLED_COORDINATES // d))
+    rows = jax.tree.map(lambda a: pad_rows(a, padded_size(m)), rows)
+    points, inverse_widths = list(rows.points.T), list(rows.inverse_widths.T)
+
+    def add_sources(total: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        some_sources, some_weights, first = chunk
+        terms = []
+        for j in range(unrolled):
+            value = kernel.at([(points[k] - some_sources[j, k]) * inverse_widths[k] for k in range(d)])
+            if rows.skipped is not None:
+                value = jnp.where(rows.skipped - first == j, 0, value)
+            terms.append(value * some_weights[j])
+        return total + functools.reduce(jnp.add, terms), None
+
+    firsts = jnp.arange(0, n, unrolled, dtype=jnp.int32)
+    chunks = (_chunks(sources, unrolled), _chunks(weights[:, 0], unrolled), firsts)
+    return lax.scan(add_sources, jnp.zeros_like(points[0]), chunks)[0][:m, None]
+
+
+def _tiled_for_device(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
+    tiled = functools.partial(_tiled, kernel, rows, sources, weights)
+    return lax.platform_dependent(
+        cpu=lambda: tiled(_CPU_TILE), default=lambda: tiled(_ACCELERATOR_TILE)
+    )
+
+
+def _fastest(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
+    sweep = weights.shape[1] == 1 and len(rows.points) >= _MIN_SWEEP_ROWS
+    return (_swept if sweep else _tiled_for_device)(kernel, rows, sources, weights)
+
+
+#: ``exact_sum(kernel, rows, sources, weights)`` is ``kernel_matrix(...) @ weights``.
+exact_sum = with_derivative_of(_fastest, _tiled_for_device)
