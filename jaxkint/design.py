@@ -54,6 +54,17 @@ class Distinct(eqx.Module):
         """The number of distinct rows."""
         return jnp.sum(self.counts > 0, dtype=jnp.int32)
 
+    def blocks(self, labels: Array) -> Array:
+        """A block for each integer label, as if drawn at random.
+
+        The draw depends on the sample, or an unlucky one would recur in every sample of a size.
+        """
+        live = self.counts > 0
+        salt = jnp.sum(
+            live[:, None] & (self.points > jnp.mean(self.points, 0, where=live[:, None]))
+        )
+        return (scramble(scramble(salt) + labels.astype(jnp.uint32)) % BLOCKS).astype(jnp.int32)
+
     def thinned(self, most: int) -> tuple[Array, Array]:
         """The points and counts of at most `most` rows, evenly spaced in the order."""
         if most >= len(self.points):
@@ -100,8 +111,3 @@ def scramble(index: Array) -> Array:
 def kept_rows(block: Array, blocks: int) -> Array:
     """Shape ``(N, 1 + blocks)``: every row, then the rows outside each block."""
     return block[:, None] != jnp.arange(-1, blocks)
-
-
-def scattered_blocks(rank: Array) -> Array:
-    """A block for each distinct row, as if drawn at random, so that repeats stay together."""
-    return (scramble(rank) % BLOCKS).astype(jnp.int32)

@@ -41,7 +41,9 @@ def _by_polynomial(x: Array) -> Array:
     whole = jnp.round(power)
     fraction = power - whole
     top, *rest = _coefficients(_DEGREES[info.bits])
-    mantissa = functools.reduce(lambda sum_, c: sum_ * fraction + c, rest[1:], top * fraction + rest[0])
+    mantissa = functools.reduce(
+        lambda sum_, c: sum_ * fraction + c, rest[1:], top * fraction + rest[0]
+    )
     # Adding 2**nmant leaves the biased exponent in the low bits; the shift moves it into place.
     bits = lax.bitcast_convert_type(whole + (2.0**info.nmant + exponent_bias), f"int{info.bits}")
     return mantissa * lax.bitcast_convert_type(bits << info.nmant, x.dtype)

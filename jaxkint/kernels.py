@@ -25,14 +25,18 @@ class Kernel(eqx.Module):
     reach: ClassVar[float] = 1.0
     #: Whether the Fourier transform of K is positive, which halves the work of `Balanced`.
     positive_definite: ClassVar[bool] = False
+    #: Whether K is a product of smooth profiles, so that large sums may go on a grid.
+    smooth: ClassVar[bool] = False
 
     @abc.abstractmethod
     def at(self, offsets: Sequence[Array]) -> Array:
         """K at the points whose coordinates are the d arrays in `offsets`."""
 
-    @abc.abstractmethod
     def roughness(self, d: int) -> Array:
-        """The integral of K² in `d` dimensions."""
+        """The integral of K² in `d` dimensions, for a kernel that depends on |u| alone."""
+        radius, weights = gauss_legendre(0.0, self.reach, NODES_PER_SIDE)
+        values = self.at([radius] + [0 * radius] * (d - 1))
+        return d * _ball_volume(d) * jnp.sum(weights * radius ** (d - 1) * values**2)
 
     def __call__(self, u: ArrayLike) -> Array:
         """K(u), for `u` of shape ``(..., d)``."""
@@ -84,6 +88,7 @@ class Gaussian(ProductKernel):
     order: int = eqx.field(static=True, default=2)
     reach: ClassVar[float] = 9.0
     positive_definite: ClassVar[bool] = True
+    smooth: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         _check_order(self, self.order, (2, 4, 6))
@@ -135,11 +140,6 @@ class Radial(Kernel):
         radius = safe_sqrt(functools.reduce(jnp.add, [u * u for u in offsets]))
         height = (d + 1) / (2 * _ball_volume(d))
         return jnp.where(radius <= 1, height * (d + 2 - (d + 3) * radius), 0)
-
-    def roughness(self, d: int) -> Array:
-        radius, weights = gauss_legendre(0.0, 1.0, NODES_PER_SIDE)
-        values = self.at([radius] + [0 * radius] * (d - 1))
-        return d * _ball_volume(d) * jnp.sum(weights * radius ** (d - 1) * values**2)
 
 
 def check_kernel(kernel: object) -> None:

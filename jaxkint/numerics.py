@@ -32,6 +32,25 @@ def squared_distances(a: Array, b: Array) -> Array:
     )
 
 
+def solve_positive(matrix: Array, right: Array) -> Array:
+    """Solve a positive definite system of a few hundred rows, by block Gauss-Jordan steps.
+
+    LAPACK would wake a second thread pool, whose spinning halves XLA's speed for 0.1 s after.
+    """
+    n, block = len(matrix), 16
+    size = -(-n // block) * block
+    padded = jnp.eye(size, dtype=matrix.dtype).at[:n, :n].set(matrix)
+
+    def eliminate(k: Array, table: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(table, k * block, block, axis=0)
+        rows = matmul(jnp.linalg.inv(lax.dynamic_slice_in_dim(rows, k * block, block, 1)), rows)
+        table -= matmul(lax.dynamic_slice_in_dim(table, k * block, block, axis=1), rows)
+        return lax.dynamic_update_slice_in_dim(table, rows, k * block, axis=0)
+
+    table = jnp.concatenate([padded, pad_rows(right, size)], axis=1)
+    return lax.fori_loop(0, size // block, eliminate, table)[:n, size:]
+
+
 def gauss_legendre(lower: ArrayLike, upper: ArrayLike, count: int) -> tuple[Array, Array]:
     """Nodes and weights for each interval, along a new last axis."""
     start, width = jnp.asarray(lower)[..., None], jnp.subtract(upper, lower)[..., None]
@@ -66,6 +85,8 @@ def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def looped(*args: Any) -> Any:
         arrays, rest = eqx.partition(args, eqx.is_array)
-        return jax.custom_batching.sequential_vmap(lambda a: function(*eqx.combine(a, rest)))(arrays)
+        return jax.custom_batching.sequential_vmap(lambda a: function(*eqx.combine(a, rest)))(
+            arrays
+        )
 
     return with_derivative_of(looped, function)

@@ -14,6 +14,8 @@ from jaxkint.status import Flag, flag_if, spoil_invalid
 
 # Past this share of the sum of |weight * value|, a few points make the error bar.
 MAX_RELATIVE_ERROR = 0.1
+# The error of a rule that is exact but for rounding, in units of that same sum.
+_ROUNDINGS = 5
 
 
 class Rule(eqx.Module):
@@ -65,7 +67,8 @@ class Rule(eqx.Module):
         unit = jax.lax.stop_gradient(jnp.where(mass > 0, mass, 1))
         variance = jackknife_variance(matmul(self.replicates.T, flat) / unit)
         bias = (jnp.abs(matmul(self.probes.T, flat) / unit) ** 2).sum(0)
-        relative_error = safe_sqrt(variance + bias + float(jnp.finfo(weights.dtype).eps) ** 2)
+        rounding = _ROUNDINGS * float(jnp.finfo(weights.dtype).eps)
+        relative_error = safe_sqrt(variance + bias + rounding**2)
 
         code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
         code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)

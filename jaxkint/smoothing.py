@@ -16,9 +16,7 @@ from jaxkint.inputs.sample import Frame, Sample, read_sample
 from jaxkint.kernels import Gaussian, Kernel, check_kernel
 from jaxkint.status import is_traced
 from jaxkint.sums.budget import metered
-from jaxkint.sums.operator import kernel_operator
-
-_BACKENDS = ("auto", "exact")
+from jaxkint.sums.operator import kernel_operator, uses_grid
 
 
 def kernel_sum(
@@ -40,6 +38,10 @@ def kernel_sum(
         The m points to evaluate at, in the form of `x`. By default, `x` itself.
     weights
         Shape ``(n,)``, or ``(n, c)`` for several sums at once. By default, ones.
+    backend
+        ``"exact"`` evaluates every pair. ``"grid"``, for d ≤ 3, takes time near linear in n and
+        errs by about 1e-4 of the largest sum with a Gaussian kernel. ``"auto"`` takes the grid
+        for such kernels past 50,000² pairs.
 
     Returns
     -------
@@ -54,8 +56,12 @@ def kernel_sum(
     sample = read_sample(x)
     if at is not None:
         # A bare number, or one vector in several dimensions, is one point.
-        single = not hasattr(at, "keys") and np.ndim(as_numbers(at, "at")) < min(sample.points.shape[1], 2)
-        at = read_sample(as_numbers(at, "at")[None] if single else at, "at", like=sample.form).points
+        single = not hasattr(at, "keys") and np.ndim(as_numbers(at, "at")) < min(
+            sample.points.shape[1], 2
+        )
+        at = read_sample(
+            as_numbers(at, "at")[None] if single else at, "at", like=sample.form
+        ).points
     if weights is not None:
         weights = check_values(as_numbers(weights, "weights"), len(sample.points), "weights")
     return _checked_sum(sample, bandwidth, at, weights, kernel, backend, leave_out=False)
@@ -78,11 +84,16 @@ def loo_density(x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian()) -> Array
 
 
 def _checked_sum(
-    sample: Sample, bandwidth: Any, at: Any, weights: Any, kernel: Kernel, backend: str, *, leave_out: bool
+    sample: Sample,
+    bandwidth: Any,
+    at: Any,
+    weights: Any,
+    kernel: Kernel,
+    backend: str,
+    *,
+    leave_out: bool,
 ) -> Array:
     check_kernel(kernel)
-    if backend not in _BACKENDS:
-        raise ValueError(f"backend must be one of {_BACKENDS}; got {backend!r}.")
     scale = read_bandwidth(bandwidth, sample.form)
     n, m = len(sample.points), len(sample.points if at is None else at)
     dtype = working_dtype(*(a for a in (sample.points, at, weights) if a is not None))
@@ -92,18 +103,26 @@ def _checked_sum(
     at = None if at is None else frame.place(at)
     traced = is_traced((sample, at, weights, scale, kernel))
     per_volume = (1 / namespace(frame.unit).prod(frame.unit, keepdims=True)).astype(dtype)
-    with metered(float(n) * m, "Use fewer points.", traced=traced):
+    pairs = 0.0 if uses_grid(backend, kernel, m, n, len(scale)) else float(n) * m
+    with metered(pairs, "Use fewer points, or backend='grid' up to d = 3.", traced=traced):
         points, scale = frame.place(sample.points), frame.measure(scale)
-        return _sum(kernel, points, scale, at, weights, per_volume, leave_out)
+        return _sum(kernel, points, scale, at, weights, per_volume, leave_out, backend)
 
 
 @eqx.filter_jit
 def _sum(
-    kernel: Kernel, points: Array, scale: Array, at: Array | None, weights: Array, per_volume: Array, leave_out: bool
+    kernel: Kernel,
+    points: Array,
+    scale: Array,
+    at: Array | None,
+    weights: Array,
+    per_volume: Array,
+    leave_out: bool,
+    backend: str,
 ) -> Array:
     z, widths = to_kernel_frame(scale, points)
     rows = None if at is None else to_kernel_frame(scale, at)[0]
-    total = kernel_operator(kernel, z, widths, at=rows, leave_out=leave_out)
+    total = kernel_operator(kernel, z, widths, at=rows, leave_out=leave_out, backend=backend)
     sums = total(weights.reshape(len(z), -1)) * (per_volume / volume(scale))
     valid = is_valid_scale(scale) & jnp.isfinite(points).all()
     valid &= jnp.isfinite(points if at is None else at).all(1, keepdims=True)

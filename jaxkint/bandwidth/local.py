@@ -1,6 +1,7 @@
 """A bandwidth for each point: narrow where the sample is dense, and changing slowly."""
 
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,10 +26,27 @@ _BOXED_SLOPE = 0.04
 _REACHED = 0.25
 
 
+class LocalBandwidth(NamedTuple):
+    """Row i has the bandwidth ``factor[i] * scale``."""
+
+    scale: Array  # (d, d), or (d,)
+    factor: Array  # (n,), at least 1
+    step: Array  # (d,), what each column is rounded to
+    rounded: Array  # whether every column is
+
+
+def fixed_bandwidth(distinct: Distinct, scale: Array) -> LocalBandwidth:
+    """The same `scale` for every row."""
+    landmarks, counts = distinct.thinned(_LANDMARKS)
+    return LocalBandwidth(
+        scale, jnp.ones_like(distinct.counts), *rounding_step(landmarks, counts > 0)
+    )
+
+
 def local_bandwidth(
     distinct: Distinct, lower: Array, upper: Array, *, may_tilt: bool
-) -> tuple[Array, Array]:
-    """A ``(d, d)`` scale, and the factor of at least 1 by which each row widens it.
+) -> LocalBandwidth:
+    """Choose the bandwidths of `Balanced` for a Gaussian kernel.
 
     `may_tilt` says that the kernel's mass behind one side is known for any scale. Behind two
     sides it never is, so there the scale is diagonal.
@@ -36,7 +54,7 @@ def local_bandwidth(
     points, d = distinct.points, distinct.points.shape[1]
     landmarks, landmark_counts = distinct.thinned(_LANDMARKS)
     live = landmark_counts > 0
-    step = rounding_step(landmarks, live)
+    step, rounded = rounding_step(landmarks, live)
 
     gaps = jnp.stack([points.min(0) - lower, upper - points.max(0)])
     reached = gaps < _REACHED * jnp.std(landmarks, axis=0, where=live[:, None])
@@ -45,15 +63,18 @@ def local_bandwidth(
     scale = neighbour_scale(landmarks, live, step, diagonal)
 
     references, counts = distinct.thinned(_REFERENCES)
-    z, z_landmarks, z_references = (to_kernel_frame(scale, a)[0] for a in (points, landmarks, references))
-    size = distinct.size.astype(points.dtype)
+    z, z_landmarks, z_references = (
+        to_kernel_frame(scale, a)[0] for a in (points, landmarks, references)
+    )
+    # Repeats that come from rounding are separate draws; those of a Metropolis chain are not.
+    size = jnp.where(rounded, distinct.counts.sum(), distinct.size)
     width = (_OPEN_WIDTH + boxed * (_BOXED_WIDTH - _OPEN_WIDTH)) * silverman_factor(size, d)
     wanted = jnp.where(live, width * _local_spread(z_landmarks, z_references, counts), jnp.inf)
     slope = d * (_OPEN_SLOPE + boxed * (_BOXED_SLOPE - _OPEN_SLOPE))
     widths = _lower_envelope(z, z_landmarks, wanted, slope)
     # A kernel narrower than the rounding step would see the gaps in the lattice.
     widths = jnp.maximum(widths, jnp.max(step / axis_widths(scale)))
-    return scale * widths.min(), widths / widths.min()
+    return LocalBandwidth(scale * widths.min(), widths / widths.min(), step, rounded)
 
 
 def _local_spread(z: Array, references: Array, counts: Array) -> Array:

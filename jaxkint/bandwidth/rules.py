@@ -5,9 +5,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 _NORMAL_INTERQUARTILE_RANGE = 1.349
-# The standard deviation is capped at this multiple of its estimate from the quartiles. Ordinary
-# samples stay below the cap, and one outlier cannot set the bandwidth.
-_MAX_SPREAD_RATIO = 2.0
+# Values this many standard deviations from the median, as the quartiles measure them, do not
+# count towards the spread. Ordinary samples have none, and an outlier cannot set the bandwidth.
+_OUTLYING = 10.0
 
 
 def silverman_factor(n: ArrayLike, d: int) -> Array:
@@ -16,10 +16,10 @@ def silverman_factor(n: ArrayLike, d: int) -> Array:
 
 
 def column_spread(points: Array, used: Array) -> Array:
-    """The standard deviation of each column over the `used` rows, capped against outliers."""
+    """The standard deviation of each column over the `used` rows, far outliers apart."""
     count = used.sum(dtype=jnp.int32)
     ordered = jnp.sort(jnp.where(used[:, None], points, jnp.inf), axis=0)
     quartile_range = ordered[count - 1 - count // 4] - ordered[count // 4]
-    cap = _MAX_SPREAD_RATIO * quartile_range / _NORMAL_INTERQUARTILE_RANGE
-    deviation = jnp.std(points, axis=0, ddof=1, where=used[:, None])
-    return jnp.where((cap > 0) & (cap < deviation), cap, deviation)
+    reach = _OUTLYING * quartile_range / _NORMAL_INTERQUARTILE_RANGE
+    near = used[:, None] & ((jnp.abs(points - ordered[count // 2]) <= reach) | (reach == 0))
+    return jnp.std(jnp.where(near, points, 0), axis=0, ddof=1, where=near)

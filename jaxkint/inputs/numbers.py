@@ -26,7 +26,9 @@ def is_table(data: Any) -> bool:
 def as_numbers(data: Any, what: str, *, allow_complex: bool = False) -> Numbers:
     """`data` as a new float32 or float64 array, with NaN for missing entries."""
     if is_table(data):
-        columns = [as_numbers(column, f"column {name!r} of {what}") for name, column in data.items()]
+        columns = [
+            as_numbers(column, f"column {name!r} of {what}") for name, column in data.items()
+        ]
         return np.stack(columns, axis=1) if columns else np.empty(data.shape)
     if is_traced(data):
         array = jnp.asarray(data)
@@ -50,7 +52,9 @@ def as_numbers(data: Any, what: str, *, allow_complex: bool = False) -> Numbers:
 def _from_objects(data: Any, array: np.ndarray, what: str) -> np.ndarray:
     if array.dtype.kind in "Mm":
         raise TypeError(f"{what} holds dates or durations. Convert them to numbers in some unit.")
-    missing = np.asarray(data.isna()) if hasattr(data, "isna") else np.equal(array.astype(object), None)
+    missing = (
+        np.asarray(data.isna()) if hasattr(data, "isna") else np.equal(array.astype(object), None)
+    )
     numbers = np.full(array.shape, np.nan)
     for index in np.ndindex(array.shape):
         entry = array[index]

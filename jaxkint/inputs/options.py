@@ -35,7 +35,8 @@ def read_bounds(bounds: Any, form: Form, what: str = "bounds") -> tuple[Numbers,
 
 def inside_bounds(points: Numbers, lower: Numbers, upper: Numbers) -> Numbers:
     """Which points lie in the closed box. A point that rounds onto a side counts as on it."""
-    lower, upper = lower.astype(points.dtype), upper.astype(points.dtype)
+    if not is_traced((lower, upper)):
+        lower, upper = lower.astype(points.dtype), upper.astype(points.dtype)
     return ((points >= lower) & (points <= upper)).all(axis=1)
 
 

@@ -150,7 +150,9 @@ def _select_like(data: Any, what: str, like: Form) -> Any:
     if is_table(data):
         return data[list(like.labels)]
     parts = [as_numbers(data[label], f"{what}[{label!r}]") for label in like.labels]
-    columns = [part.reshape(-1, math.prod(s)) for part, (_, s) in zip(parts, like.groups, strict=True)]
+    columns = [
+        part.reshape(-1, math.prod(s)) for part, (_, s) in zip(parts, like.groups, strict=True)
+    ]
     return namespace(*columns).concatenate(columns, axis=1)
 
 
@@ -159,7 +161,10 @@ def _read_mapping(data: Mapping, what: str) -> tuple[Numbers, Form]:
         dict(data), is_leaf=lambda node: not isinstance(node, dict)
     )
     labels = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
-    leaves = [as_numbers(leaf, f"{what}[{label!r}]") for label, (_, leaf) in zip(labels, paths, strict=True)]
+    leaves = [
+        as_numbers(leaf, f"{what}[{label!r}]")
+        for label, (_, leaf) in zip(labels, paths, strict=True)
+    ]
     lengths = {label: leaf.shape[:1] for label, leaf in zip(labels, leaves, strict=True)}
     if len(set(lengths.values())) != 1 or () in lengths.values():
         raise ValueError(f"The entries of {what} must share their first axis; got {lengths}.")

@@ -1,27 +1,33 @@
 """The default method: weights that integrate the kernel itself correctly."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkint.bandwidth.local import local_bandwidth
+from jaxkint.bandwidth.local import fixed_bandwidth, local_bandwidth
 from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame, volume
-from jaxkint.design import Design, find_distinct, kept_rows, scattered_blocks
+from jaxkint.design import Design, find_distinct
 from jaxkint.kernels import Kernel
 from jaxkint.methods.base import TOLERATED_SHARE, Method
 from jaxkint.methods.box import box_moments, is_round
+from jaxkint.methods.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
 from jaxkint.methods.passes import EXTRA_SUMS, PASSES, balance
 from jaxkint.methods.polynomials import fit_polynomials
 from jaxkint.numerics import safe_divide
 from jaxkint.rule import Rule, jackknife_bias
 from jaxkint.status import Flag, flag_if
-from jaxkint.sums.operator import kernel_operator
+from jaxkint.sums.operator import Operator, kernel_operator, uses_grid
 
 # A point is at the sample's edge when its neighbours' centre is this many bandwidths off.
 _EDGE_SHIFT = 0.3
-# The share of the edge points' weight that counts as error.
-_EDGE_DOUBT = 0.1
+# What edge points carry counts as error, and past this share of the total it is flagged. The
+# edge holds d² times more of a well-covered integrand in d dimensions, so both scale with that.
+_EDGE_SHARE = 0.01
 # A point is alone when it makes up this share of the kernel sum at its own position.
 _ALONE_SHARE = 0.5
+# Passes that bring the weights near enough for measuring the error of pooling.
+_ROUGH_PASSES = 4
 # Below this there are too few points for the blocks of the error bar.
 _MIN_POINTS = 16
 
@@ -40,53 +46,80 @@ class Balanced(Method):
         return max(_MIN_POINTS, 2 * d)
 
     def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
+        if _is_pooled(n, d, kernel, scale) or (
+            scale is not None and uses_grid("auto", kernel, n, n, d)
+        ):
+            return 0.0
         return float(n) ** 2 * (PASSES * (1 if kernel.positive_definite else 2) + EXTRA_SUMS)
 
     def rule(
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
     ) -> tuple[Rule, Array]:
         distinct = find_distinct(design.points, design.inside)
-        points, live = distinct.points, distinct.counts > 0
+        points = distinct.points
         n, d = points.shape
-        chosen = scale is None
+        chosen, pooled = scale is None, _is_pooled(n, d, kernel, scale)
         if scale is None:
-            scale, factor = local_bandwidth(
-                distinct, design.lower, design.upper, may_tilt=is_round(kernel)
-            )
-            scale *= kernel.relative_width(d).astype(points.dtype)
+            local = local_bandwidth(distinct, design.lower, design.upper, may_tilt=is_round(kernel))
+            scale = local.scale * kernel.relative_width(d).astype(points.dtype)
         else:
-            factor = jnp.ones_like(points[:, 0])
+            local = fixed_bandwidth(distinct, scale)
+        if pooled:
+            nodes = pooled_nodes(distinct, local, to_kernel_frame(scale, points)[0], blocks)
+        else:
+            nodes = plain_nodes(distinct, local, blocks)
 
-        z, unit_widths = to_kernel_frame(scale, points)
-        widths = factor[:, None] * unit_widths
-        mass, centre = jnp.ones_like(factor), jnp.zeros_like(z)
+        z, unit_widths = to_kernel_frame(scale, nodes.points)
+        widths = nodes.factor[:, None] * unit_widths if chosen else unit_widths
+        mass, centre = jnp.ones_like(nodes.factor), jnp.zeros_like(z)
         if design.bounded:
-            sides = (design.lower - points, design.upper - points)
-            mass, centre = box_moments(kernel, scale, factor, *sides, separable=chosen)
-        smooth = kernel_operator(kernel, z, widths, reused=True)
-        counts = (kept_rows(scattered_blocks(jnp.arange(n)), blocks) & live[:, None]).astype(z.dtype)
-        found = balance(kernel, smooth, z, widths, counts, mass * factor**d, centre)
+            sides = (design.lower - nodes.points, design.upper - nodes.points)
+            mass, centre = box_moments(kernel, scale, nodes.factor, *sides, separable=chosen)
+        smooth = kernel_operator(kernel, z, widths, spreads=nodes.spreads, reused=True)
+        mass *= nodes.factor**d
+        if pooled:
+            exact = kernel_operator(kernel, to_kernel_frame(scale, points)[0], widths, at=z)
+            mass *= _pooling_error(smooth, exact, nodes, mass)
+        found = balance(kernel, smooth, z, widths, nodes.counts, mass, centre)
 
         others = jnp.concatenate([found.weights[:, 1:], found.early[:, None]], axis=1)
-        weights = found.weights[:, :1]
-        columns = jnp.concatenate([weights, others - weights], axis=1) * volume(scale)
-        missed, filled = jnp.zeros_like(factor), jnp.array(False)
+        columns = jnp.concatenate([found.weights[:, :1], others - found.weights[:, :1]], axis=1)
+        columns = (columns * volume(scale))[nodes.index] * nodes.share[:, None]
+        columns += columns[:, :1] * jnp.pad(nodes.hidden, ((0, 0), (1, 1)))
+        missed, filled = jnp.zeros_like(nodes.share), jnp.array(False)
         if design.bounded:
-            columns, missed, filled = _polish_in_box(design, points, columns, found.doubt)
+            doubt = found.doubt[nodes.index] * nodes.share
+            columns, missed, filled = _polish_in_box(design, points, columns, doubt)
 
         weights, replicates, since_early = columns[:, 0], columns[:, 1:-1], columns[:, -1]
-        edge = (found.shift > _EDGE_SHIFT**2) & ~filled
-        alone = (found.own_share > _ALONE_SHARE) & ~filled
-        probes = [jackknife_bias(replicates), since_early, missed, _EDGE_DOUBT * weights * edge]
+        edge = (found.shift > _EDGE_SHIFT**2)[nodes.index] & ~filled
+        alone = (found.own_share > _ALONE_SHARE)[nodes.index] & ~filled
+        bias = jackknife_bias(replicates)
+        beyond = weights * (edge | alone) / d**2
+        probes = [bias, since_early, missed, beyond]
+        edge_share = min(_EDGE_SHARE * d**2, TOLERATED_SHARE)
         rule = Rule(
             weights,
             replicates,
             jnp.stack(probes, axis=1),
-            {Flag.EDGE: edge / TOLERATED_SHARE, Flag.SPARSE: alone / TOLERATED_SHARE},
+            {Flag.EDGE: (edge | alone) / edge_share, Flag.SPARSE: alone / TOLERATED_SHARE},
             flag_if(distinct.size < self.min_points(d), Flag.TOO_FEW),
         )
         share = safe_divide(design.inside, distinct.counts[distinct.index])
         return rule.take(distinct.index, share), axis_widths(scale) if chosen else scale
+
+
+def _is_pooled(n: int, d: int, kernel: Kernel, scale: Array | None) -> bool:
+    return scale is None and is_round(kernel) and n > MAX_UNPOOLED.get(d, math.inf)
+
+
+def _pooling_error(pooled: Operator, exact: Operator, nodes: Nodes, mass: Array) -> Array:
+    """Pooled over exact sums, for rough weights. Scaling the targets by this cancels the error."""
+    weights = nodes.counts[:, :1]
+    for _ in range(_ROUGH_PASSES):
+        weights *= safe_divide(mass[:, None], pooled(weights))
+    ratio = safe_divide(pooled(weights), exact(weights[nodes.index] * nodes.share[:, None]))[:, 0]
+    return jnp.where(ratio > 0, ratio, 1)
 
 
 def _polish_in_box(
@@ -99,7 +132,13 @@ def _polish_in_box(
     size = jnp.prod(sides)
 
     def fit() -> tuple[Array, Array, Array]:
-        fitted, missed, filled = fit_polynomials(2 * (points - lower) / sides - 1, columns / size, doubt)
-        return jnp.where(filled, fitted * size, columns), jnp.where(filled, missed * size, 0), filled
+        fitted, missed, filled = fit_polynomials(
+            2 * (points - lower) / sides - 1, columns / size, doubt
+        )
+        return (
+            jnp.where(filled, fitted * size, columns),
+            jnp.where(filled, missed * size, 0),
+            filled,
+        )
 
     return lax.cond(finite, fit, lambda: (columns, jnp.zeros_like(doubt), jnp.array(False)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.design import BLOCKS, Design, find_distinct, kept_rows, scattered_blocks
+from jaxkint.design import BLOCKS, Design, find_distinct, kept_rows
 from jaxkint.inputs.integrand import map_over_points
 from jaxkint.inputs.numbers import as_numbers, namespace
 from jaxkint.inputs.sample import Frame, Sample
@@ -118,4 +118,5 @@ def _blocks(points: Array, used: Array) -> Array:
     is_sorted = jnp.any(jnp.all(steps >= 0, axis=0) | jnp.all(steps <= 0, axis=0))
     is_chain = jnp.any(correlation * jnp.sqrt(n) > _SERIAL_SCORE) & ~is_sorted
     runs = (jnp.cumsum(used) - 1) * BLOCKS // jnp.maximum(n, 1)
-    return jnp.where(is_chain, runs, scattered_blocks(find_distinct(points, used).index))
+    distinct = find_distinct(points, used)
+    return jnp.where(is_chain, runs, distinct.blocks(distinct.index))

@@ -67,7 +67,9 @@ def _on_a_grid(
 
     def moments(sides: tuple[Array, Array]) -> tuple[Array, Array]:
         ends = jnp.stack(sides, axis=1)
-        nodes, weights = (a.reshape(d, -1)[np.arange(d), grid] for a in gauss_legendre(0 * ends, ends, count))
+        nodes, weights = (
+            a.reshape(d, -1)[np.arange(d), grid] for a in gauss_legendre(0 * ends, ends, count)
+        )
         offsets = matmul(nodes, inverse.T)
         density = jnp.abs(weights.prod(1)) * kernel(offsets)
         return density.sum(), matmul(density, offsets) / density.sum()

@@ -13,14 +13,14 @@ from jax.typing import ArrayLike
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.design import Design, find_distinct, kept_rows, scattered_blocks
+from jaxkint.design import Design, find_distinct, kept_rows
 from jaxkint.inputs.sample import Frame, Sample
-from jaxkint.kernels import Kernel
+from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.methods.base import TOLERATED_SHARE, Method
 from jaxkint.numerics import safe_divide
 from jaxkint.rule import Rule, jackknife_bias
 from jaxkint.status import Flag, is_traced
-from jaxkint.sums.operator import kernel_operator
+from jaxkint.sums.operator import kernel_operator, uses_grid
 
 # The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.
 _WIDER = math.sqrt(2)
@@ -38,8 +38,19 @@ class _Squared(Kernel):
     def at(self, offsets: Sequence[Array]) -> Array:
         return self.kernel.at(offsets) ** 2
 
-    def roughness(self, d: int) -> Array:
-        raise NotImplementedError("A squared kernel is only ever summed.")
+
+class _SquaredSmooth(ProductKernel):
+    """Kept as a product of smooth profiles, so that its sums can go on the grid too."""
+
+    kernel: ProductKernel
+    reach: ClassVar[float] = Gaussian.reach
+    smooth: ClassVar[bool] = True
+
+    def profile(self, u: Array) -> Array:
+        return self.kernel.profile(u) ** 2
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        return self.kernel.at(offsets) ** 2
 
 
 class Neighbourhoods(eqx.Module):
@@ -77,7 +88,11 @@ class DensityMethod(Method):
 
     def __check_init__(self) -> None:
         trim = self.trim
-        if trim is not None and not is_traced(trim) and not (np.ndim(trim) == 0 and np.all(np.asarray(trim) >= 0)):
+        if (
+            trim is not None
+            and not is_traced(trim)
+            and not (np.ndim(trim) == 0 and np.all(np.asarray(trim) >= 0))
+        ):
             raise ValueError(f"trim must be one density, zero or more; got {trim!r}.")
 
     @abc.abstractmethod
@@ -87,10 +102,16 @@ class DensityMethod(Method):
     def bind(self, sample: Sample, frame: Frame) -> Method:
         if self.trim is None:
             return self
-        return type(self)((self.trim * frame.unit.prod(keepdims=True)).astype(frame.dtype).reshape(()))
+        return type(self)(
+            (self.trim * frame.unit.prod(keepdims=True)).astype(frame.dtype).reshape(())
+        )
 
     def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
-        return float(n) ** 2 * (1 + self._sums_per_weight) * 2
+        return (
+            0.0
+            if uses_grid("auto", kernel, n, n, d)
+            else float(n) ** 2 * (1 + self._sums_per_weight)
+        )
 
     def weights(self, near: Neighbourhoods, sums: Array, size: Array) -> Array:
         """One column of weights for each column of `sums`, for a kernel of volume `size`."""
@@ -111,7 +132,7 @@ class DensityMethod(Method):
             scale = column_spread(points, present) * factor.astype(dtype)
         z, widths = to_kernel_frame(scale, points)
         distinct = find_distinct(points, present)
-        kept = (kept_rows(scattered_blocks(distinct.index), blocks) & present[:, None]).astype(dtype)
+        kept = (kept_rows(distinct.blocks(distinct.index), blocks) & present[:, None]).astype(dtype)
         near = Neighbourhoods(kernel, z, widths, kept)
         sums = near.sums()
         columns = jnp.where(design.inside[:, None], self.weights(near, sums, volume(scale)), 0)
@@ -134,7 +155,9 @@ class DensityMethod(Method):
 
         lonely = sums[:, 0] < near.own
         suspicion = {
-            Flag.DENOMINATOR: jnp.where(columns[:, 0] < 0, 1 / _NEGATIVE_SHARE, lonely / TOLERATED_SHARE),
+            Flag.DENOMINATOR: jnp.where(
+                columns[:, 0] < 0, 1 / _NEGATIVE_SHARE, lonely / TOLERATED_SHARE
+            ),
             Flag.SPARSE: lonely / _SPARSE_SHARE,
             Flag.EDGE: (edge & ~at_side) / TOLERATED_SHARE,
         }
@@ -179,5 +202,6 @@ class Corrected(DensityMethod):
 
     def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, Array]:
         others = jnp.maximum(near.sizes - 1, 1)
-        concentration = safe_divide(safe_divide(near.sums(_Squared(near.kernel)), sums), sums)
+        squared = (_SquaredSmooth if near.kernel.smooth else _Squared)(near.kernel)
+        concentration = safe_divide(safe_divide(near.sums(squared), sums), sums)
         return sums / others, 1 - (others * concentration - 1) / jnp.maximum(others - 1, 1)

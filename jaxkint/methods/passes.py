@@ -18,7 +18,9 @@ EXTRA_SUMS = 3
 _EARLY_PASS = 12
 # A row whose neighbours' centre is this many bandwidths off moves at half pace: no weights can
 # balance a kernel that hangs over the sample's edge, and trying makes the rest ring.
-_HALF_PACE_SHIFT = 0.15
+_HALF_PACE_SHIFT = 0.25
+# Such rows also fall back towards the first pass at this rate, or momentum would win in the end.
+_RELAXATION = 0.08
 # Limits, in e-folds, on one step and on the whole change. They bind only for signed kernels
 # and for rows that cannot be balanced.
 _MAX_STEP = 1.5
@@ -36,7 +38,13 @@ class Balance(NamedTuple):
 
 
 def balance(
-    kernel: Kernel, smooth: Operator, z: Array, widths: Array, counts: Array, mass: Array, centre: Array
+    kernel: Kernel,
+    smooth: Operator,
+    z: Array,
+    widths: Array,
+    counts: Array,
+    mass: Array,
+    centre: Array,
 ) -> Balance:
     """Solve ``smooth(u) = mass`` approximately, for positive u.
 
@@ -69,7 +77,7 @@ def balance(
         if not kernel.positive_definite:
             # Smoothing twice squares the spectrum, whose negative part would otherwise grow.
             step = smooth(u * step) / target
-        updated = ahead + pace * step
+        updated = ahead + pace * step - _RELAXATION * (1 - pace) * ahead
         return (updated, change, jnp.where(t == _EARLY_PASS, updated[:, 0], early)), None
 
     zero = jnp.zeros_like(first)

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
-from jaxkint.numerics import matmul
+from jaxkint.numerics import matmul, solve_positive
 
 _MAX_TERMS = 256
 _MAX_DEGREE = 32
@@ -25,6 +24,7 @@ _ROWS_PER_CHUNK = 16384
 # Degrees are measured in this norm, which favours mixed terms over pure powers a little.
 _DEGREE_NORM = 1.5
 # The correction may add this share to the sum of squared weights, which is what noise costs.
+# To the replicates it may add as much as they hold: more means that the fit is unstable.
 _NOISE_BUDGET = 0.15
 # A fit that can afford less than this degree is extrapolating into empty corners, and harms.
 _MIN_DEGREE = 2.0
@@ -110,17 +110,20 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     floor = _RIDGE_ROUNDINGS * jnp.finfo(t.dtype).eps * jnp.diag(gram)
 
     def solve(level: Array, shortfall: Array) -> Array:
-        penalised = gram + jnp.diag(floor + jnp.exp(degree - level))
-        factor = lax.linalg.cholesky(penalised, symmetrize_input=False)
-        return cho_solve((factor, True), shortfall)
+        return solve_positive(gram + jnp.diag(floor + jnp.exp(degree - level)), shortfall)
 
     stride = -(-n // _ROWS_PER_CHUNK)
     some_terms = _legendre_terms(t[::stride], exponents)
-    allowed = _NOISE_BUDGET * jnp.sum(columns[::stride, 0] ** 2)
+
+    def power(changes: Array) -> Array:
+        squares = jnp.sum(changes**2, axis=0)
+        return jnp.stack([squares[0], squares[1:].sum()])
+
+    allowed = power(columns[::stride]) * jnp.array([_NOISE_BUDGET, 1], t.dtype)
 
     def climb(level: Array, rise: Array) -> tuple[Array, None]:
-        change = matmul(solve(level + rise, shortfall[:, 0]), some_terms) * freedom[::stride]
-        return jnp.where(jnp.sum(change**2) < allowed, level + rise, level), None
+        change = matmul(solve(level + rise, shortfall).T, some_terms) * freedom[::stride]
+        return jnp.where(jnp.all(power(change.T) <= allowed), level + rise, level), None
 
     span = degree.max() + _EXTRA_DEGREES
     rises = span / 2.0 ** jnp.arange(1, _BISECTIONS + 1, dtype=t.dtype)

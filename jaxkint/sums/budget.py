@@ -58,7 +58,9 @@ def in_steps(total: Callable[[Rows], Array], rows: Rows, sources: int) -> Array:
         jax.debug.callback(functools.partial(_advance, m * sources / steps), jnp.ravel(sums)[0])
         return sums
 
-    blocks = jax.tree.map(lambda a: pad_rows(a, steps * height).reshape(steps, height, *a.shape[1:]), rows)
+    blocks = jax.tree.map(
+        lambda a: pad_rows(a, steps * height).reshape(steps, height, *a.shape[1:]), rows
+    )
     return lax.map(step, blocks).reshape(steps * height, -1)[:m]
 
 

@@ -79,7 +79,9 @@ def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
         some_sources, some_weights, first = chunk
         terms = []
         for j in range(unrolled):
-            value = kernel.at([(points[k] - some_sources[j, k]) * inverse_widths[k] for k in range(d)])
+            value = kernel.at(
+                [(points[k] - some_sources[j, k]) * inverse_widths[k] for k in range(d)]
+            )
             if rows.skipped is not None:
                 value = jnp.where(rows.skipped - first == j, 0, value)
             terms.append(value * some_weights[j])

@@ -5,15 +5,33 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkint.kernels import Kernel
+from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import matmul
+from jaxkint.sums import grid
 from jaxkint.sums.budget import in_steps
 from jaxkint.sums.exact import Rows, exact_sum, kernel_matrix
 
+BACKENDS = ("auto", "exact", "grid")
 # A matrix that is applied repeatedly is stored up to this many entries (256 MB in float32).
 MAX_STORED_PAIRS = 8192**2
+# Up to here an exact sum takes under a second on two cores, and exactness is worth that.
+_MAX_PAIRS_BEFORE_GRID = 50_000**2
 
 Operator = Callable[[Array], Array]
+
+
+def uses_grid(backend: str, kernel: Kernel, m: int, n: int, d: int) -> bool:
+    """Whether a sum over n sources at m rows, with one bandwidth for all, goes on the grid."""
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}.")
+    if backend == "grid" and (d > grid.MAX_DIMENSION or not isinstance(kernel, ProductKernel)):
+        raise ValueError(
+            f"backend='grid' needs a product kernel and at most {grid.MAX_DIMENSION} dimensions; "
+            f"got {type(kernel).__name__} in {d}. Use backend='exact'."
+        )
+    # A lattice resolves a kernel with a kink or a jump too coarsely to be chosen unasked.
+    suits = kernel.smooth and d <= grid.MAX_DIMENSION and m * n > _MAX_PAIRS_BEFORE_GRID
+    return backend == "grid" or (backend == "auto" and suits)
 
 
 def kernel_operator(
@@ -23,7 +41,9 @@ def kernel_operator(
     *,
     at: Array | None = None,
     leave_out: bool = False,
+    spreads: Array | None = None,
     reused: bool = False,
+    backend: str = "auto",
 ) -> Operator:
     """The map from weights ``(n, c)`` to ``sum_j w_j K((at_i - x_j) / width_i)``, ``(m, c)``.
 
@@ -34,20 +54,36 @@ def kernel_operator(
     sources
         Shape ``(n, d)``.
     widths
-        Broadcasts to ``(m, d)``: each row may have its own.
+        Shape ``(d,)``, or ``(m, d)`` for a bandwidth in each row.
     at
         Shape ``(m, d)``. By default, the sources.
     leave_out
-        Skip the term j = i. It is never added, so a tiny remainder keeps its precision.
+        Skip the term j = i, such that a tiny remainder keeps its precision.
+    spreads
+        Shape ``(n,)``, for sources that are cells: the variance of their points along an axis.
     reused
         Whether the operator will be applied many times.
     """
     points = sources if at is None else at
-    skipped = jnp.arange(len(points), dtype=jnp.int32) if leave_out else None
+    (m, d), n = points.shape, len(sources)
+    skipped = jnp.arange(m, dtype=jnp.int32) if leave_out else None
     rows = Rows(points, jnp.broadcast_to(1 / widths, points.shape), skipped)
-    if reused and len(points) * len(sources) <= MAX_STORED_PAIRS:
+    if spreads is not None:
+        matrix = _between_cells(rows, sources, spreads)
+    elif widths.ndim == 1 and uses_grid(backend, kernel, m, n, d):
+        return lambda weights: grid.grid_sum(kernel, rows, sources, weights)
+    elif reused and m * n <= MAX_STORED_PAIRS:
         matrix = kernel_matrix(kernel, rows, sources)
-        return lambda weights: matmul(matrix, weights)
-    return lambda weights: in_steps(
-        lambda block: exact_sum(kernel, block, sources, weights), rows, len(sources)
-    )
+    else:
+        return lambda weights: in_steps(
+            lambda block: exact_sum(kernel, block, sources, weights), rows, n
+        )
+    return lambda weights: matmul(matrix, weights)
+
+
+def _between_cells(rows: Rows, centres: Array, spreads: Array) -> Array:
+    """A round Gaussian kernel averaged over a Gaussian cloud is a wider, lower Gaussian."""
+    d, inverse = centres.shape[1], rows.inverse_widths[:, :1]
+    shrink = 1 / jnp.sqrt(1 + spreads * inverse**2)
+    offsets = [(rows.points[:, k, None] - centres[:, k]) * inverse * shrink for k in range(d)]
+    return Gaussian().at(offsets) * shrink**d

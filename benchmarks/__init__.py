@@ -1,0 +1,1 @@
+"""Measurements of jaxkint beside its rivals. ``docs/benchmarks.md`` lists the commands."""

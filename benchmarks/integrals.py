@@ -1,0 +1,147 @@
+"""Twelve smooth integration problems in any dimension, half of them in the unit box.
+
+The integrands are Genz's families and bumps. Each is a product of one-dimensional factors, or
+has a closed form, so the true values are exact to rounding.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import integrate, signal, stats
+
+
+class Integral(NamedTuple):
+    draw: Callable  # (generator, n) -> (n, d)
+    density: Callable
+    phi: Callable
+    truth: float
+    bounds: tuple | None = None
+
+
+def independent(law, d):
+    return lambda rng, n: law.rvs((n, d), random_state=rng), lambda x: law.pdf(x).prod(1)
+
+
+def mixture(share, first, second):
+    def draw(rng, n):
+        return np.where(rng.random((n, 1)) < share, first[0](rng, n), second[0](rng, n))
+
+    return draw, lambda x: share * first[1](x) + (1 - share) * second[1](x)
+
+
+def markov(law, d, memory=0.75):
+    """An autoregression, mapped so that its marginal is `law`."""
+
+    def draw(rng, n):
+        chain = signal.lfilter(
+            [math.sqrt(1 - memory**2)], [1, -memory], rng.normal(size=(d, n + 99))
+        )
+        return law.ppf(stats.norm.cdf(chain[:, 99:].T))
+
+    return draw, independent(law, d)[1]
+
+
+def product(factor, centres, low, high):
+    """The product over axes of ``factor(t - centre)``, and its integral over [low, high]^d."""
+    parts = [
+        integrate.quad(factor, low - c, high - c, epsabs=1e-14, epsrel=1e-12, limit=500)[0]
+        for c in centres
+    ]
+    return lambda x: factor(x - centres).prod(1), math.prod(parts)
+
+
+def gaussian(width):
+    return lambda t: np.exp(-((t / width) ** 2) / 2)
+
+
+def bump(radius):
+    return lambda t: np.maximum(1 - (t / radius) ** 2, 0) ** 4
+
+
+def oscillatory(rates):
+    truth = np.exp(0.9j) * np.prod((np.exp(1j * rates) - 1) / (1j * rates))
+    return lambda x: np.cos(0.9 + x @ rates), truth.real
+
+
+def corner_peak(d, rate):
+    truth = 1 / math.prod(1 + k * rate for k in range(1, d + 1))
+    return lambda x: (1 + rate * x.sum(1)) ** -(d + 1.0), truth
+
+
+def problems(d):
+    near_zero, mid, box = np.linspace(0.15, -0.25, d), np.linspace(0.42, 0.6, d), (0, 1)
+    normal, uniform = independent(stats.norm(), d), independent(stats.uniform(), d)
+    covariance = 0.3 * np.eye(d) + 0.7
+    tilted = stats.multivariate_normal(np.zeros(d), covariance)
+    student = stats.multivariate_t(np.zeros(d), df=4)
+    left, right = (
+        product(gaussian(0.55), near_zero, -9, 9),
+        product(gaussian(0.25), np.full(d, 5.0), 0, 9),
+    )
+    cluster = independent(stats.truncnorm(-7 / 1.2, 3 / 1.2, 0.7, 0.12), d)
+    return {
+        "Gaussian, bump": Integral(*normal, *product(bump(1.8), near_zero, -3, 3)),
+        "correlated, Gaussian": Integral(
+            lambda rng, n: tilted.rvs(n, random_state=rng).reshape(n, d),
+            tilted.pdf,
+            stats.multivariate_normal(np.full(d, 0.15), 0.35 * covariance).pdf,
+            1.0,
+        ),
+        "skewed, bump": Integral(
+            *independent(stats.gamma(4), d), *product(bump(2.8), near_zero + 3.9, 0, 8)
+        ),
+        "heavy-tailed, peak": Integral(
+            lambda rng, n: student.rvs(n, random_state=rng).reshape(n, d),
+            student.pdf,
+            *product(lambda t: (1 + t**2 / 2.5) ** -5, near_zero, -99, 99),
+        ),
+        "clustered, two bumps": Integral(
+            *mixture(0.65, normal, independent(stats.norm(5, 0.45), d)),
+            lambda x: left[0](x) + 3 * right[0](x),
+            left[1] + 3 * right[1],
+        ),
+        "Markov, wave packet": Integral(
+            *markov(stats.norm(), d),
+            *product(lambda t: gaussian(0.6)(t) * np.cos(1.3 * t), near_zero, -9, 9),
+        ),
+        "box: uniform, oscillatory": Integral(*uniform, *oscillatory(np.linspace(6, 3, d)), box),
+        "box: uniform, product peak": Integral(
+            *uniform, *product(lambda t: 1 / (1 + 6 * t**2), mid, 0, 1), box
+        ),
+        "box: skewed, corner peak": Integral(
+            *independent(stats.beta(1, 1.3), d), *corner_peak(d, 0.8), box
+        ),
+        "box: Cauchy, Gaussian": Integral(
+            *independent(stats.cauchy(0.5, 0.25), d), *product(gaussian(0.27), mid, 0, 1), box
+        ),
+        "box: clustered, bump": Integral(
+            *mixture(0.35, cluster, uniform), *product(bump(0.55), mid, 0, 1), box
+        ),
+        "box: Markov, Gaussian": Integral(
+            *markov(stats.uniform(), d), *product(gaussian(0.2), mid, 0, 1), box
+        ),
+    }
+
+
+def hard_problems(d):
+    """Rough integrands and awkward samples: here the interval must cover, or be flagged."""
+    smooth, mid, box = problems(d)["Gaussian, bump"], np.linspace(0.42, 0.6, d), (0, 1)
+    normal, uniform, zero = smooth[:2], independent(stats.uniform(), d), np.zeros(d)
+    return {
+        "box: kink": Integral(*uniform, *product(lambda t: np.exp(-4 * abs(t)), mid, 0, 1), box),
+        "box: jump": Integral(
+            *uniform, lambda x: np.exp(x.sum(1)) * (x < 0.57).all(1), math.expm1(0.57) ** d, box
+        ),
+        "box: empty corners": Integral(
+            *independent(stats.beta(2, 2), d), *oscillatory(np.full(d, 2.0)), box
+        ),
+        "indicator": Integral(*normal, lambda x: 1.0 * (abs(x) < 0.9).all(1), 1.8**d),
+        "as wide as the sample": Integral(*normal, *product(gaussian(1.0), zero, -12, 12)),
+        "wider than the sample": Integral(*normal, *product(gaussian(1.6), zero, -20, 20)),
+        "rounded": smooth._replace(draw=lambda rng, n: smooth.draw(rng, n).round(1)),
+        "repeated": smooth._replace(
+            draw=lambda rng, n: np.repeat(smooth.draw(rng, n), rng.geometric(0.3, n), axis=0)[:n]
+        ),
+    }

@@ -1,0 +1,168 @@
+import dense
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dense import close
+from scipy.stats import norm
+from sklearn.datasets import load_breast_cancer
+
+import jaxkint as jk
+
+N = 1000
+
+
+def bump(point):
+    """Its integral is 1 in any dimension."""
+    return jnp.prod(jax.scipy.stats.norm.pdf(point, 0.1, 0.5))
+
+
+def covers(result, truth):
+    low, high = result.interval()
+    return low <= truth <= high
+
+
+DESIGNS = {
+    "gaussian": lambda rng, d: rng.normal(size=(N, d)),
+    "heavy tails": lambda rng, d: rng.standard_cauchy((N, d)),
+    "far cluster": lambda rng, d: rng.normal(size=(N, d)) + 1e3 * (rng.random((N, 1)) < 0.3),
+    "outlier": lambda rng, d: np.r_[rng.normal(size=(N - 1, d)), np.full((1, d), 1e9)],
+    "rounded": lambda rng, d: rng.normal(size=(N, d)).round(1),
+    "repeated": lambda rng, d: np.repeat(rng.normal(size=(N, d)), rng.geometric(0.6, N), 0)[:N],
+}
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize(("d", "most"), [(1, 2e-4), (2, 2e-3)])
+def test_accurate_with_honest_intervals(design, d, most, rng):
+    results = [jk.integrate(bump, DESIGNS[design](rng, d)) for _ in range(20)]
+    rmse = np.sqrt(np.mean([(r.value - 1) ** 2 for r in results]))
+    assert rmse < most  # importance sampling: 2e-2 and 4e-2
+    assert np.mean([covers(r, 1) for r in results]) >= 0.9
+    assert np.median([r.stderr for r in results]) < 2 * most
+
+
+@pytest.mark.parametrize(("d", "most"), [(2, 1e-5), (3, 1e-4)])
+def test_sine_on_the_cube(d, most, rng):
+    for x in rng.random((5, N, d)):
+        assert abs(jk.integrate(np.sin(np.pi * (2 * x.mean(1) - 1)), x, bounds=(0, 1)).value) < most
+
+
+def test_noise_in_the_values_is_in_the_error_bar(rng):
+    for digits in (2, 9):
+        samples = rng.random((60, N)).round(digits)
+        results = [jk.integrate(x + rng.normal(size=N), x, bounds=(0, 1)) for x in samples]
+        assert np.mean([covers(r, 0.5) for r in results]) >= 0.9
+        assert np.std([r.value for r in results]) < 1.6 / np.sqrt(N)
+
+
+def test_half_line_and_points_outside_it(rng):
+    x = rng.normal(size=N)
+    rule = jk.quadrature(x, bounds=(0, np.inf))
+    assert rule.integrate(lambda t: jnp.sqrt(t) ** 2 * jnp.exp(-2 * t**2)).value == close(
+        0.25, rel=2e-3
+    )
+    assert (rule.weights[x < 0] == 0).all()
+    assert (rule.weights[x > 0] > 0).all()
+
+
+@pytest.mark.parametrize("name", ["gaussian4", "epanechnikov", "rectangular", "radial"])
+def test_other_kernels(name, rng):
+    result = jk.integrate(bump, rng.normal(size=(N, 2)), kernel=dense.KERNELS[name][0])
+    assert result.value == close(1, abs=0.01)
+    assert covers(result, 1)
+
+
+def test_a_given_bandwidth_is_balanced_even_as_a_matrix_against_a_corner(rng):
+    x, scale = abs(rng.normal(size=(N, 2))), np.array([[0.25, 0], [0.1, 0.2]])
+    rule = jk.quadrature(x, bounds=(0, np.inf), bandwidth=scale)
+    np.testing.assert_allclose(rule.bandwidth, scale, rtol=1e-6)
+    assert rule.integrate(bump).value == close(norm.cdf(0.2) ** 2, rel=3e-3)
+
+
+def test_order_and_units_do_not_matter(rng, double):
+    x = rng.normal(size=(N, 2)) @ [[1, 0.5], [0, 1]]
+    values = np.asarray(jax.vmap(bump)(x))
+    base, order = jk.integrate(values, x), np.argsort(values)
+    for other, factor in [
+        (jk.integrate(values[order], x[order]), 1),
+        (jk.integrate(values, x[:, ::-1]), 1),
+        (jk.integrate(values, x * [3e-9, 7e4] + [0, 1e6]), 21e-5),
+        (jk.integrate(np.tile(values, 2), np.tile(x, (2, 1))), 1),
+    ]:
+        assert other.value == close(factor * base.value, rel=1e-9)
+        assert other.stderr == close(factor * base.stderr, rel=1e-5)
+
+
+def test_one_rule_serves_arrays_pytrees_and_complex_values(rng):
+    x = rng.random(N)
+    rule = jk.quadrature(x, bounds=(0, 1))
+    result = rule.integrate(lambda t: {"powers": t ** jnp.arange(3), "wave": jnp.exp(1j * t)})
+    np.testing.assert_allclose(result.value["powers"], [1, 1 / 2, 1 / 3], rtol=1e-5)
+    np.testing.assert_allclose(result.value["wave"], (np.exp(1j) - 1) / 1j, rtol=1e-5)
+    assert result.ok
+    assert rule.weights @ x == close(rule.integrate(x).value, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "phi", [lambda t: 1.0, lambda t: 1 / (1 + t**2), lambda t: jnp.exp(-(t**2) / 8)]
+)
+def test_mass_beyond_the_sample_is_flagged_with_one_warning(phi, rng):
+    with pytest.warns(jk.AccuracyWarning, match="edge") as caught:
+        assert not jk.integrate(phi, rng.normal(size=N)).ok
+    assert [w.filename for w in caught] == [__file__]
+
+
+def test_an_integrand_that_no_point_sees_is_flagged(rng):
+    with pytest.warns(jk.AccuracyWarning, match="UNSEEN"):
+        jk.integrate(lambda t: t > 9, rng.normal(size=N))
+
+
+def test_too_many_dimensions_are_flagged_quoting_n_and_d(rng):
+    with pytest.warns(jk.AccuracyWarning, match="n = 200, d = 12"):
+        jk.integrate(lambda p: jnp.exp(-p @ p / 2), rng.normal(size=(200, 12)))
+
+
+def test_vmap_spoils_only_the_bad_elements(rng):
+    x = rng.normal(size=(4, N, 2)).astype(np.float32)
+    x[1, 5, 0], x[2, :, 1] = np.nan, 3 * x[2, :, 0]
+    results = jax.jit(jax.vmap(lambda x: jk.integrate(bump, x)))(x)
+    assert results.ok.tolist() == [True, False, False, True]
+    assert np.isnan(results.value[1:3]).all()
+    assert jk.Flag.NOT_FINITE in results.status[1]
+    assert jk.Flag.DEGENERATE in results.status[2]
+    assert results.value[3] == close(jk.integrate(bump, x[3]).value, rel=1e-5)
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_gradients_match_finite_differences(bounded, rng, double):
+    x = rng.uniform(-2, 2, (120, 2))
+    direction = rng.normal(size=x.shape)
+
+    @jax.jit
+    def estimate(x, side):
+        return jk.integrate(bump, x, bounds=(-side, side) if bounded else None).value
+
+    in_x, in_side = jax.jit(jax.grad(estimate, (0, 1)))(x, 2.01)
+    change = estimate(x + 1e-7 * direction, 2.01 + 1e-7) - estimate(
+        x - 1e-7 * direction, 2.01 - 1e-7
+    )
+    assert np.sum(in_x * direction) + in_side == close(change / 2e-7, rel=1e-4)
+
+
+def test_near_sizes_share_one_compilation(rng, monkeypatch):
+    jk.quadrature(rng.normal(size=N))
+    monkeypatch.setattr(jk.Balanced, "rule", None)
+    assert jk.quadrature(rng.normal(size=N + 7)).weights.shape == (N + 7,)
+
+
+def test_real_measurements():
+    table = load_breast_cancer(as_frame=True).data[["mean radius", "mean texture"]]
+
+    def density(row):
+        pdf = jax.scipy.stats.norm.pdf
+        return pdf(row["mean radius"], 13.5, 1.5) * pdf(row["mean texture"], 19, 2.5)
+
+    result = jk.integrate(density, table)
+    assert result.value == close(1, abs=0.01)
+    assert covers(result, 1)
