@@ -53,10 +53,11 @@ def against_importance_sampling(replicates, method):
             for name, problem in catalogue(d).items()
         )
         show(title, table)
-        table["domain"] = np.where(table.problem.str.startswith("box"), "box", "open")
-        means = table.pivot_table("gain", "d", "domain", gmean)
-        means["all"] = table.groupby("d").gain.agg(gmean)
-        show(f"{title}: geometric mean gain", means.reset_index())
+        if catalogue is problems:
+            table["domain"] = np.where(table.problem.str.startswith("box"), "box", "open")
+            means = table.pivot_table("gain", "d", "domain", gmean)
+            means["all"] = table.groupby("d").gain.agg(gmean)
+            show("Geometric mean gain", means.reset_index())
 
 
 def sine_on_the_cube(replicates):

@@ -138,7 +138,7 @@ def hard_problems(d):
             *independent(stats.beta(2, 2), d), *oscillatory(np.full(d, 2.0)), box
         ),
         "indicator": Integral(*normal, lambda x: 1.0 * (abs(x) < 0.9).all(1), 1.8**d),
-        "as wide as the sample": Integral(*normal, *product(gaussian(1.0), zero, -12, 12)),
+        "as wide as the sample": Integral(*normal, *product(gaussian(0.9), zero, -12, 12)),
         "wider than the sample": Integral(*normal, *product(gaussian(1.6), zero, -20, 20)),
         "rounded": smooth._replace(draw=lambda rng, n: smooth.draw(rng, n).round(1)),
         "repeated": smooth._replace(

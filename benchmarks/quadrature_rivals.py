@@ -29,7 +29,7 @@ def gaussian_process(values, x, bounds):
 
 
 def voronoi(values, x, bounds):
-    """Each value times the exact volume of its Voronoi cell, within the bounds or the data's box."""
+    """Each value times the volume of its Voronoi cell, within the bounds or the data's box."""
     n, d = x.shape
     low, high = (
         (x.min(0) - 1e-6, x.max(0) + 1e-6) if bounds is None else np.outer(bounds, np.ones(d))

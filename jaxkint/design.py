@@ -59,10 +59,8 @@ class Distinct(eqx.Module):
 
         The draw depends on the sample, or an unlucky one would recur in every sample of a size.
         """
-        live = self.counts > 0
-        salt = jnp.sum(
-            live[:, None] & (self.points > jnp.mean(self.points, 0, where=live[:, None]))
-        )
+        live = self.counts[:, None] > 0
+        salt = jnp.sum(live & (self.points > jnp.mean(self.points, 0, where=live)))
         return (scramble(scramble(salt) + labels.astype(jnp.uint32)) % BLOCKS).astype(jnp.int32)
 
     def thinned(self, most: int) -> tuple[Array, Array]:

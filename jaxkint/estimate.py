@@ -82,7 +82,7 @@ class Estimate(eqx.Module):
         return rows
 
 
-def plus_minus(value: float, error: float) -> str:
+def plus_minus(value: Any, error: Any) -> str:
     """``value ± error``, with the digits of `value` that two digits of `error` justify."""
     digits = 6
     if 0 < error < np.inf and 0 < abs(value) < np.inf:

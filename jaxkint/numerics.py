@@ -73,20 +73,16 @@ def pad_rows(array: Any, size: int) -> Any:
     return (np if isinstance(array, np.ndarray) else jnp).pad(array, widths)
 
 
-def with_derivative_of(primal: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    """`primal`, differentiated as `twin`, which computes the same in a way that suits autodiff."""
-    function = eqx.filter_custom_jvp(primal)
-    function.def_jvp(lambda primals, tangents: eqx.filter_jvp(twin, primals, tangents))
-    return function
-
-
 def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make ``vmap`` loop over `function`, so that its large temporaries exist only once."""
 
+    @eqx.filter_custom_jvp
     def looped(*args: Any) -> Any:
         arrays, rest = eqx.partition(args, eqx.is_array)
         return jax.custom_batching.sequential_vmap(lambda a: function(*eqx.combine(a, rest)))(
             arrays
         )
 
-    return with_derivative_of(looped, function)
+    # The loop has no rule for reverse mode, so derivatives go through the function itself.
+    looped.def_jvp(lambda primals, tangents: eqx.filter_jvp(function, primals, tangents))
+    return looped

@@ -93,7 +93,7 @@ def apply_to_leaves(apply: Any, values: Any) -> tuple[Any, Any, Array]:
         return results[0]
     value, stderr, codes = zip(*results, strict=True)
     code = functools.reduce(operator.or_, [jnp.bitwise_or.reduce(c.ravel()) for c in codes])
-    return structure.unflatten(value), structure.unflatten(stderr), code
+    return jax.tree.unflatten(structure, value), jax.tree.unflatten(structure, stderr), code
 
 
 def jackknife_variance(deviations: Array) -> Array:

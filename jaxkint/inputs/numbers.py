@@ -30,6 +30,7 @@ def as_numbers(data: Any, what: str, *, allow_complex: bool = False) -> Numbers:
             as_numbers(column, f"column {name!r} of {what}") for name, column in data.items()
         ]
         return np.stack(columns, axis=1) if columns else np.empty(data.shape)
+    array: Numbers
     if is_traced(data):
         array = jnp.asarray(data)
     else:
@@ -52,13 +53,11 @@ def as_numbers(data: Any, what: str, *, allow_complex: bool = False) -> Numbers:
 def _from_objects(data: Any, array: np.ndarray, what: str) -> np.ndarray:
     if array.dtype.kind in "Mm":
         raise TypeError(f"{what} holds dates or durations. Convert them to numbers in some unit.")
-    missing = (
-        np.asarray(data.isna()) if hasattr(data, "isna") else np.equal(array.astype(object), None)
-    )
+    missing = np.asarray(data.isna()) if hasattr(data, "isna") else np.zeros(array.shape, bool)
     numbers = np.full(array.shape, np.nan)
     for index in np.ndindex(array.shape):
         entry = array[index]
-        if missing[index]:
+        if missing[index] or entry is None:
             continue
         if isinstance(entry, str | bytes) or not hasattr(entry, "__float__") or np.ndim(entry):
             place = f" in row {index[0]}" if index else ""

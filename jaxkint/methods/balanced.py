@@ -86,7 +86,7 @@ class Balanced(Method):
         columns = jnp.concatenate([found.weights[:, :1], others - found.weights[:, :1]], axis=1)
         columns = (columns * volume(scale))[nodes.index] * nodes.share[:, None]
         columns += columns[:, :1] * jnp.pad(nodes.hidden, ((0, 0), (1, 1)))
-        missed, filled = jnp.zeros_like(nodes.share), jnp.array(False)
+        missed, filled = jnp.zeros_like(columns[:, :0]), jnp.array(False)
         if design.bounded:
             doubt = found.doubt[nodes.index] * nodes.share
             columns, missed, filled = _polish_in_box(design, points, columns, doubt)
@@ -96,7 +96,7 @@ class Balanced(Method):
         alone = (found.own_share > _ALONE_SHARE)[nodes.index] & ~filled
         bias = jackknife_bias(replicates)
         beyond = weights * (edge | alone) / d**2
-        probes = [bias, since_early, missed, beyond]
+        probes = [bias, since_early, beyond, *missed.T]
         edge_share = min(_EDGE_SHARE * d**2, TOLERATED_SHARE)
         rule = Rule(
             weights,
@@ -141,4 +141,6 @@ def _polish_in_box(
             filled,
         )
 
-    return lax.cond(finite, fit, lambda: (columns, jnp.zeros_like(doubt), jnp.array(False)))
+    return lax.cond(
+        finite, fit, lambda: (columns, jnp.zeros((len(doubt), 2), doubt.dtype), jnp.array(False))
+    )

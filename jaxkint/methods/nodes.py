@@ -1,8 +1,8 @@
 """What the balancing passes run on: the distinct points, or cells of them in a large sample."""
 
 import math
-from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,7 +22,7 @@ _RIDGE = 1e-4
 _FULL_LATTICE = 8
 
 
-class Nodes(NamedTuple):
+class Nodes(eqx.Module):
     """The m nodes that stand for n distinct points."""
 
     points: Array  # (m, d)

@@ -42,12 +42,12 @@ class _Squared(Kernel):
 class _SquaredSmooth(ProductKernel):
     """Kept as a product of smooth profiles, so that its sums can go on the grid too."""
 
-    kernel: ProductKernel
+    kernel: Kernel
     reach: ClassVar[float] = Gaussian.reach
     smooth: ClassVar[bool] = True
 
     def profile(self, u: Array) -> Array:
-        return self.kernel.profile(u) ** 2
+        return self.at([u])
 
     def at(self, offsets: Sequence[Array]) -> Array:
         return self.kernel.at(offsets) ** 2

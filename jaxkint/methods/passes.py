@@ -67,7 +67,7 @@ def balance(
     shift = jnp.sum(offset**2, axis=1)
     pace = 1 / (1 + (shift[:, None] / _HALF_PACE_SHIFT**2) ** 2)
 
-    def one_pass(state: tuple[Array, ...], t: Array) -> tuple[tuple[Array, ...], None]:
+    def one_pass(state: tuple, t: Array) -> tuple[tuple, None]:
         change, previous, early = state
         # Nesterov's momentum on log u, which keeps u positive.
         ahead = change + (t - 1) / (t + 2) * (change - previous)

@@ -92,8 +92,9 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
 
     Returns
     -------
-    The corrected columns; the change under a stronger penalty, which probes what the
-    polynomials miss; and whether the box is filled well enough for any correction.
+    The corrected columns; two probes of what the polynomials miss; and whether the box is filled
+    well enough for any correction. The probes are the change under a stronger penalty, and a
+    share of the correction itself that falls from all of it at the lowest degree.
     """
     n, d = t.shape
     affordable = min(_MAX_TERMS, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
@@ -130,7 +131,8 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     level = lax.stop_gradient(lax.scan(climb, jnp.zeros((), t.dtype), rises)[0])
     fine = solve(level, shortfall)
     coarse = solve(jnp.minimum(level, degree.max()) - _PROBE_DEGREES, shortfall[:, :1])
-    coefficients = jnp.concatenate([fine, coarse - fine[:, :1]], axis=1)
+    untrusted = fine[:, :1] * jnp.exp(_MIN_DEGREE - level)
+    coefficients = jnp.concatenate([fine, coarse - fine[:, :1], untrusted], axis=1)
     fitted = _over_chunks(lambda t: matmul(coefficients.T, _legendre_terms(t, exponents)).T, t)
     change = freedom[:, None] * fitted.reshape(n, -1)
-    return columns + change[:, :-1], change[:, -1], level >= _MIN_DEGREE
+    return columns + change[:, :-2], change[:, -2:], level >= _MIN_DEGREE

@@ -6,8 +6,8 @@ Gaussian kernel's average over them to third order. A cell of one point is exact
 """
 
 import math
-from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,7 +23,7 @@ _TABLE_SIZE = 1 << 18
 _FILL = 0.95
 
 
-class Cells(NamedTuple):
+class Cells(eqx.Module):
     """An assignment of n rows to at most m cells."""
 
     index: Array  # (n,), the cell of each row

@@ -1,17 +1,22 @@
 """Every pair evaluated, in bounded memory."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxkint.kernels import Kernel
-from jaxkint.numerics import matmul, pad_rows, padded_size, with_derivative_of
+from jaxkint.numerics import matmul, pad_rows, padded_size, safe_divide
 
-# Rows x sources. A CPU tile stays in cache; a larger GPU tile stalls XLA's autotuner.
-_CPU_TILE = (128, 4096)
+# A CPU tile spans every source, as XLA runs an inner loop over sources on one core.
+_CPU_TILE_PAIRS = 1 << 22
+_CPU_TILE_ROWS = (16, 256)
+# Rows x sources. A larger tile stalls XLA's GPU autotuner.
 _ACCELERATOR_TILE = (4096, 4096)
 # Coordinates of sources unrolled in one step of a sweep: more only lengthens compilation.
 _UNROLLED_COORDINATES = 48
@@ -55,12 +60,12 @@ def _tiled(kernel: Kernel, rows: Rows, sources: Array, weights: Array, tile: tup
     """Matrix products tile by tile. The backward pass recomputes each tile."""
     m, n = len(rows.points), len(sources)
     height, width = _even_size(m, tile[0]), _even_size(n, tile[1])
-    columns = (_chunks(sources, width), _chunks(weights, width), jnp.arange(0, n, width))
+    columns = (_chunks(sources, width).mT, _chunks(weights, width), jnp.arange(0, n, width))
 
     def row_block(block: Rows) -> Array:
         @jax.checkpoint
         def product(chunk: tuple[Array, Array, Array]) -> Array:
-            return matmul(kernel_matrix(kernel, block, chunk[0], chunk[2]), chunk[1])
+            return matmul(kernel_matrix(kernel, block, chunk[0].T, chunk[2]), chunk[1])
 
         return lax.map(product, columns).sum(0)
 
@@ -94,15 +99,60 @@ def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
 
 def _tiled_for_device(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
     tiled = functools.partial(_tiled, kernel, rows, sources, weights)
+    height = int(np.clip(_CPU_TILE_PAIRS // len(sources) // 16 * 16, *_CPU_TILE_ROWS))
     return lax.platform_dependent(
-        cpu=lambda: tiled(_CPU_TILE), default=lambda: tiled(_ACCELERATOR_TILE)
+        cpu=lambda: tiled((height, len(sources))), default=lambda: tiled(_ACCELERATOR_TILE)
     )
 
 
-def _fastest(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
+@eqx.filter_custom_jvp
+def exact_sum(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
+    """``kernel_matrix(kernel, rows, sources) @ weights``, without the matrix."""
     sweep = weights.shape[1] == 1 and len(rows.points) >= _MIN_SWEEP_ROWS
     return (_swept if sweep else _tiled_for_device)(kernel, rows, sources, weights)
 
 
-#: ``exact_sum(kernel, rows, sources, weights)`` is ``kernel_matrix(...) @ weights``.
-exact_sum = with_derivative_of(_fastest, _tiled_for_device)
+class _Slope(Kernel):
+    """The derivative of a kernel along one axis, times that coordinate if `stretched`."""
+
+    kernel: Kernel
+    axis: int = eqx.field(static=True)
+    stretched: bool = eqx.field(static=True, default=False)
+
+    def at(self, offsets: Sequence[Array]) -> Array:
+        def along(u: Array) -> Array:
+            return self.kernel.at([*offsets[: self.axis], u, *offsets[self.axis + 1 :]])
+
+        u = offsets[self.axis]
+        return jax.jvp(along, (u,), (u if self.stretched else jnp.ones_like(u),))[1]
+
+
+@exact_sum.def_jvp
+def _derivative(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Each derivative is again a kernel sum. A tangent that is known to be zero is ``None``.
+
+    Sums over tangents are tiled, since reverse mode has to transpose them.
+    """
+    kernel, rows, sources, weights = primals
+    d_kernel, d_rows, d_sources, d_weights = tangents
+    total = exact_sum(*primals)
+    change = jnp.zeros_like(total)
+    if d_weights is not None:
+        change += _tiled_for_device(kernel, rows, sources, d_weights)
+    if jax.tree.leaves(d_kernel):
+        change += eqx.filter_jvp(
+            lambda k: _tiled_for_device(k, *primals[1:]), (kernel,), (d_kernel,)
+        )[1]
+    for k in range(sources.shape[1]):
+        slope, inverse = _Slope(kernel, k), rows.inverse_widths[:, k, None]
+        if d_rows.points is not None:
+            change += exact_sum(slope, *primals[1:]) * inverse * d_rows.points[:, k, None]
+        if d_sources is not None:
+            moved = weights * d_sources[:, k, None]
+            change -= _tiled_for_device(slope, rows, sources, moved) * inverse
+        if d_rows.inverse_widths is not None:
+            stretch = safe_divide(
+                exact_sum(_Slope(kernel, k, stretched=True), *primals[1:]), inverse
+            )
+            change += stretch * d_rows.inverse_widths[:, k, None]
+    return total, change

@@ -6,6 +6,8 @@ and the few rows left over get exact sums. Clusters and heavy tails cost time, n
 
 import functools
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +45,7 @@ def _stencil(positions: list[Array], nodes: int) -> tuple[Array, list[tuple[int,
     """Each point's first node in the flattened lattice, and an (offset, weight) for 3^d nodes."""
     firsts, weights = zip(*(_splines(jnp.clip(p, 1, nodes - 2)) for p in positions), strict=True)
 
-    def flat(index: tuple) -> Array:
+    def flat(index: tuple) -> Any:
         return functools.reduce(lambda total, k: total * nodes + k, index)
 
     taps = [
@@ -151,7 +153,7 @@ def _finish_exactly(
     shape = (_BATCH_GROUPS, per_group, _ROWS_PER_BATCH)
     index = jnp.flatnonzero(waiting, size=_BATCH_GROUPS * per_group * _ROWS_PER_BATCH, fill_value=m)
 
-    def unless_empty(function: functools.partial, chosen: Array) -> Array:
+    def unless_empty(function: Callable, chosen: Array) -> Array:
         nothing = jnp.zeros((*chosen.shape, weights.shape[1]), weights.dtype)
         return lax.cond(chosen.ravel()[0] < m, jax.checkpoint(function), lambda _: nothing, chosen)
 
