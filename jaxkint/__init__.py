@@ -5,6 +5,10 @@ from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radia
 from jaxkint.methods.balanced import Balanced
 from jaxkint.methods.baselines import ImportanceSampling, MonteCarlo
 from jaxkint.methods.paper import Corrected, LeaveOneOut, PlugIn
+from jaxkint.posterior.draws import from_draws
+from jaxkint.posterior.evidence import compare
+from jaxkint.posterior.models import from_model, from_numpyro
+from jaxkint.posterior.posterior import Posterior
 from jaxkint.quadrature import Quadrature, integrate, quadrature
 from jaxkint.smoothing import kernel_sum, loo_density
 from jaxkint.status import AccuracyWarning, Flag, Status
@@ -22,11 +26,16 @@ __all__ = [
     "LeaveOneOut",
     "MonteCarlo",
     "PlugIn",
+    "Posterior",
     "ProductKernel",
     "Quadrature",
     "Radial",
     "Rectangular",
     "Status",
+    "compare",
+    "from_draws",
+    "from_model",
+    "from_numpyro",
     "integrate",
     "kernel_sum",
     "loo_density",

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from scipy.special import stdtrit
 
-from jaxkint.status import Status, is_traced
+from jaxkint.numerics import is_traced
+from jaxkint.status import Status
 
 _MAX_ROWS_SHOWN = 24
 

@@ -11,18 +11,37 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-# GPUs and TPUs round the factors of a product to 10 bits or fewer unless asked not to.
-matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+#: A NumPy array where the values are known, so that no precision is lost, or else a JAX array.
+Numbers = Any
 
 
-def safe_sqrt(x: Array) -> Array:
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf belongs to a JAX transformation, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy for known values, which compiles nothing and keeps float64; else ``jax.numpy``."""
+    return jnp if is_traced(arrays) else np
+
+
+def matmul(a: Numbers, b: Numbers) -> Numbers:
+    """``a @ b``. GPUs and TPUs round the factors to 10 bits or fewer unless asked not to."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def safe_sqrt(x: Numbers) -> Numbers:
     """The square root, with a zero gradient at zero."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    xp = namespace(x)
+    return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
 
 
-def safe_divide(numerator: ArrayLike, denominator: Array) -> Array:
+def safe_divide(numerator: Numbers, denominator: Numbers) -> Numbers:
     """The quotient, or zero where the denominator is zero."""
-    return jnp.where(denominator == 0, 0, numerator / jnp.where(denominator == 0, 1, denominator))
+    xp = namespace(numerator, denominator)
+    return xp.where(denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator))
 
 
 def squared_distances(a: Array, b: Array) -> Array:

@@ -11,16 +11,15 @@ from jax import Array
 from jaxkint.design import BLOCKS, Design
 from jaxkint.estimate import Estimate
 from jaxkint.inputs.integrand import read_values
-from jaxkint.inputs.numbers import Numbers, namespace
 from jaxkint.inputs.options import inside_bounds, is_valid_scale, read_bandwidth, read_bounds
 from jaxkint.inputs.rank import is_flat, require_rows
 from jaxkint.inputs.sample import Frame, Sample, read_sample
 from jaxkint.kernels import Gaussian, Kernel, check_kernel
 from jaxkint.methods.balanced import Balanced
 from jaxkint.methods.base import Method
-from jaxkint.numerics import one_at_a_time, pad_rows, padded_size
+from jaxkint.numerics import Numbers, is_traced, namespace, one_at_a_time, pad_rows, padded_size
 from jaxkint.rule import Rule, apply_to_leaves
-from jaxkint.status import Flag, Status, is_traced, spoil_invalid
+from jaxkint.status import Flag, Status, spoil_invalid
 from jaxkint.sums.budget import metered
 
 # No sample that fits in memory fills more dimensions, and compile time grows with them.

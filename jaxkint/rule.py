@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkint.numerics import matmul, safe_sqrt
+from jaxkint.numerics import Numbers, matmul, namespace, safe_sqrt
 from jaxkint.status import Flag, flag_if, spoil_invalid
 
 # Past this share of the sum of |weight * value|, a few points make the error bar.
@@ -36,11 +36,11 @@ class Rule(eqx.Module):
         Flags that hold whatever is integrated.
     """
 
-    weights: Array
-    replicates: Array
-    probes: Array
+    weights: Numbers
+    replicates: Numbers
+    probes: Numbers
     suspicion: dict[Flag, Array]
-    code: Array
+    code: Numbers
 
     def take(self, rows: Array, factor: Array) -> "Rule":
         """The rule whose row i is row ``rows[i]`` of this one, weighted by ``factor[i]``."""
@@ -51,6 +51,11 @@ class Rule(eqx.Module):
             {flag: level[rows] for flag, level in self.suspicion.items()},
             self.code,
         )
+
+    def squared_error(self, values: Numbers) -> Numbers:
+        """The variance plus the squared biases of the weighted sum of each column of `values`."""
+        bias = (abs(matmul(self.probes.T, values)) ** 2).sum(0)
+        return jackknife_variance(matmul(self.replicates.T, values)) + bias
 
     def apply(self, values: Array) -> tuple[Array, Array, Array]:
         """The weighted sum of `values` over its first axis, its standard error and its flags."""
@@ -65,10 +70,8 @@ class Rule(eqx.Module):
 
         # Errors are squared relative to the mass, which keeps any unit clear of underflow.
         unit = jax.lax.stop_gradient(jnp.where(mass > 0, mass, 1))
-        variance = jackknife_variance(matmul(self.replicates.T, flat) / unit)
-        bias = (jnp.abs(matmul(self.probes.T, flat) / unit) ** 2).sum(0)
         rounding = _ROUNDINGS * float(jnp.finfo(weights.dtype).eps)
-        relative_error = safe_sqrt(variance + bias + rounding**2)
+        relative_error = safe_sqrt(self.squared_error(flat / unit) + rounding**2)
 
         code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
         code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)
@@ -92,16 +95,18 @@ def apply_to_leaves(apply: Any, values: Any) -> tuple[Any, Any, Array]:
     if jax.tree_util.treedef_is_leaf(structure):
         return results[0]
     value, stderr, codes = zip(*results, strict=True)
-    code = functools.reduce(operator.or_, [jnp.bitwise_or.reduce(c.ravel()) for c in codes])
+    code = functools.reduce(
+        operator.or_, [namespace(c).bitwise_or.reduce(c.ravel()) for c in codes]
+    )
     return jax.tree.unflatten(structure, value), jax.tree.unflatten(structure, stderr), code
 
 
-def jackknife_variance(deviations: Array) -> Array:
+def jackknife_variance(deviations: Numbers) -> Numbers:
     """The variance of an estimate, from how leaving out each block (first axis) moves it."""
-    return (len(deviations) - 1) * jnp.var(deviations, axis=0) if len(deviations) else jnp.zeros(())
+    return (len(deviations) - 1) * deviations.var(0)
 
 
-def jackknife_bias(replicates: Array) -> Array:
+def jackknife_bias(replicates: Numbers) -> Numbers:
     """The probe for any bias that falls like 1/n, from `Rule.replicates`."""
     blocks = replicates.shape[1]
     return replicates.sum(1) * (blocks - 1) / max(blocks, 1)

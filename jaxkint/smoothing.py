@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.integrand import check_values
-from jaxkint.inputs.numbers import as_numbers, namespace, working_dtype
+from jaxkint.inputs.numbers import as_numbers, working_dtype
 from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import require_rows
 from jaxkint.inputs.sample import Frame, Sample, read_sample
 from jaxkint.kernels import Gaussian, Kernel, check_kernel
-from jaxkint.status import is_traced
+from jaxkint.numerics import is_traced, namespace
 from jaxkint.sums.budget import metered
 from jaxkint.sums.operator import kernel_operator, uses_grid
 

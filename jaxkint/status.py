@@ -6,11 +6,9 @@ import warnings
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+
+from jaxkint.numerics import Numbers, is_traced, namespace
 
 
 class Flag(enum.IntFlag):
@@ -27,6 +25,13 @@ class Flag(enum.IntFlag):
     SPARSE = enum.auto()
     DENOMINATOR = enum.auto()
     MISMATCH = enum.auto()
+    WALL = enum.auto()
+    ON_BOUND = enum.auto()
+    DIVERGENT = enum.auto()
+    UNMIXED = enum.auto()
+    HEAVY_TAIL = enum.auto()
+    IMPROPER = enum.auto()
+    ROUGH_MASS = enum.auto()
 
 
 INVALID = Flag.NOT_FINITE | Flag.DEGENERATE | Flag.TOO_FEW | Flag.BAD_BANDWIDTH | Flag.BAD_BOUNDS
@@ -43,6 +48,13 @@ _MESSAGES = {
     Flag.SPARSE: "the sample is too sparse for its dimension where the integrand is large",
     Flag.DENOMINATOR: "an estimated density is zero, negative or so small that it dominates",
     Flag.MISMATCH: "the sample does not follow the density",
+    Flag.WALL: "the draws end at a hard edge that was not declared in bounds",
+    Flag.ON_BOUND: "draws were rounded onto the bound of their support",
+    Flag.DIVERGENT: "the sampler had divergent transitions",
+    Flag.UNMIXED: "the chains have too few effective draws for an error bar",
+    Flag.HEAVY_TAIL: "the function's tail looks too heavy for it to have a variance",
+    Flag.IMPROPER: "the model is not normalised, so its evidence has an arbitrary constant",
+    Flag.ROUGH_MASS: "the mass under the density could not be measured reliably",
 }
 
 
@@ -61,7 +73,7 @@ class Status(eqx.Module):
         Facts to quote when a flag is raised, such as the name of a site.
     """
 
-    code: Array
+    code: Numbers
     details: tuple[tuple[Flag, str], ...] = eqx.field(static=True, default=())
 
     @property
@@ -100,16 +112,11 @@ class Status(eqx.Module):
 _OWN_FRAMES = ("jaxkint.", "equinox.")
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf belongs to a JAX transformation, so that its value cannot be read."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def flag_if(condition: ArrayLike, flag: Flag) -> Array:
+def flag_if(condition: Numbers, flag: Flag) -> Numbers:
     """The code of `flag` where `condition` holds, and zero elsewhere."""
-    return jnp.where(condition, np.int32(flag), np.int32(0))
+    return namespace(condition).where(condition, np.int32(flag), np.int32(0))
 
 
-def spoil_invalid(value: Array, code: ArrayLike) -> Array:
+def spoil_invalid(value: Numbers, code: Numbers) -> Numbers:
     """Multiply by NaN where the input was invalid, so that gradients show the fault too."""
-    return value * jnp.where(jnp.asarray(code) & int(INVALID), jnp.nan, 1.0)
+    return value * namespace(code).where(code & int(INVALID), np.float32("nan"), np.float32(1))

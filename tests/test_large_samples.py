@@ -26,7 +26,7 @@ def test_grid_matches_the_exact_sum(d, rng):
     for x in (rng.normal(size=(N, d)), awkward(rng, d)):
         grid, exact = (jk.kernel_sum(x, 0.3, weights=weights, backend=b) for b in ("grid", "exact"))
         np.testing.assert_allclose(grid, exact, rtol=6e-3)
-        assert np.linalg.norm(grid - exact) < 1e-4 * np.linalg.norm(exact)
+        assert np.linalg.norm(grid - exact) < 10.0 ** (d - 6.5) * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("gaussian4", 1e-4), ("epanechnikov", 5e-3)])

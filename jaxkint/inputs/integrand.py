@@ -1,17 +1,21 @@
 """The values of a user's function at the points, whether it came as a function or as values."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkint.inputs.numbers import Numbers, as_numbers, namespace, require_finite
+from jaxkint.inputs.numbers import as_numbers, require_finite
 from jaxkint.inputs.sample import Sample
-from jaxkint.status import is_traced
+from jaxkint.numerics import Numbers, namespace
 
-# Points this many spreads from zero would lose over three digits of their spread in float32.
-_FAR_FROM_ORIGIN = 30
+# Points this many spreads from zero would lose two digits of their spread in float32.
+_FAR_FROM_ORIGIN = 100
+_ROWS_FOR_SPREAD = 255
+#: What a function that needs concrete numbers raises when JAX traces it.
+NOT_JAX = (jax.errors.JAXTypeError, jax.errors.TracerIntegerConversionError)
 
 
 def read_values(function: Any, sample: Sample, what: str, used: Numbers | None = None) -> Any:
@@ -57,33 +61,50 @@ def check_values(
 
 
 def map_over_points(function: Callable, sample: Sample, what: str) -> Any:
-    """`function` at each point. A DataFrame's row is a vector, or a dict if indexed by name."""
-    points, form = sample.points, sample.form
-    if not _needs_double(sample):
-        return _vectorised(function, points, form, what)
-    with jax.enable_x64(True):
-        values = _vectorised(function, points, form, what)
-        return jax.tree.map(lambda v: v.astype(sample.dtype) if v.dtype == float else v, values)
+    """`function` at each point of a sample."""
+    return map_over_rows(
+        function, sample.form.restore(sample.points), sample.form.table_labels, what
+    )
 
 
-def _needs_double(sample: Sample) -> bool:
-    """Whether JAX, set to float32, would round away what separates these float64 points."""
-    if is_traced(sample.points) or sample.points.dtype == sample.dtype:
-        return False
-    frame = sample.frame()
-    return bool((abs(frame.origin) > _FAR_FROM_ORIGIN * frame.unit).any())
-
-
-def _vectorised(function: Callable, points: Numbers, form: Any, what: str) -> Any:
+def map_over_rows(function: Callable, rows: Any, labels: tuple, what: str) -> Any:
+    """`function` at each row of a pytree. `labels` name the columns, if it was a DataFrame."""
+    narrow = jax.dtypes.canonicalize_dtype(float)
     try:
-        return jax.vmap(function)(jax.device_put(form.restore(points)))
-    except (jax.errors.JAXTypeError, jax.errors.TracerIntegerConversionError) as error:
+        with precision_for(rows):
+            values = jax.vmap(lambda row: call_on_point(function, row, labels))(
+                jax.device_put(rows)
+            )
+            return jax.tree.map(lambda v: v.astype(narrow) if v.dtype == float else v, values)
+    except NOT_JAX as error:
         raise TypeError(
             f"{what} must be written with jax.numpy, without NumPy, math or Python's `if` on "
             "its argument. Otherwise pass its values at the points instead."
         ) from error
-    except (TypeError, IndexError):
-        if not form.is_table:
+
+
+def call_on_point(function: Callable, point: Any, labels: tuple) -> Any:
+    """A DataFrame's row is a vector, or a dict for a function that indexes it by name."""
+    try:
+        return function(point)
+    except (TypeError, IndexError) as error:
+        if not labels or isinstance(error, NOT_JAX):
             raise
-        rows = dict(zip(form.labels, points.T, strict=True))
-        return jax.vmap(function)(jax.device_put(rows))
+        return function(dict(zip(labels, point, strict=True)))
+
+
+def precision_for(rows: Any) -> contextlib.AbstractContextManager:
+    """Float64 for a while, if JAX's float32 would round away what separates these rows."""
+    for leaf in jax.tree.leaves(rows):
+        if (
+            isinstance(leaf, np.ndarray)
+            and leaf.dtype == float
+            and leaf.size
+            and jax.dtypes.canonicalize_dtype(float) != float
+        ):
+            low, high = np.quantile(
+                leaf[:: -(-len(leaf) // _ROWS_FOR_SPREAD)], [0.25, 0.75], axis=0
+            )
+            if np.any((np.abs(low) > _FAR_FROM_ORIGIN * (high - low)) & (high > low)):
+                return jax.enable_x64(True)
+    return contextlib.nullcontext()

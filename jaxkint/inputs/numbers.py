@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkint.status import is_traced
-
-#: A NumPy array where the values are known, so that no precision is lost, or else a tracer.
-Numbers = Any
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy for known values, which compiles nothing and keeps float64; else ``jax.numpy``."""
-    return jnp if is_traced(arrays) else np
+from jaxkint.numerics import Numbers, is_traced
 
 
 def is_table(data: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxkint.inputs.numbers import Numbers, as_numbers, namespace
+from jaxkint.inputs.numbers import as_numbers
 from jaxkint.inputs.sample import Form
-from jaxkint.status import is_traced
+from jaxkint.numerics import Numbers, is_traced, namespace
 
 
 def read_bounds(bounds: Any, form: Form, what: str = "bounds") -> tuple[Numbers, Numbers]:

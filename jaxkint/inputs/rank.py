@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 
-from jaxkint.inputs.numbers import Numbers, namespace
 from jaxkint.inputs.sample import Frame, Sample
-from jaxkint.status import is_traced
+from jaxkint.numerics import Numbers, is_traced, namespace
 
 # A direction counts as flat when its spread is within this many roundings of the data.
 _ROUNDINGS = 16

@@ -8,15 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxkint.inputs.numbers import (
-    Numbers,
-    as_numbers,
-    is_table,
-    namespace,
-    require_finite,
-    working_dtype,
-)
-from jaxkint.status import is_traced
+from jaxkint.inputs.numbers import as_numbers, is_table, require_finite, working_dtype
+from jaxkint.numerics import Numbers, is_traced, namespace
 
 # Rows that fix the origin and the unit. These only guard against rounding, so few will do.
 _FRAME_ROWS = 255
@@ -42,6 +35,11 @@ class Form(eqx.Module):
     labels: tuple[Any, ...] = eqx.field(static=True, default=())
     is_table: bool = eqx.field(static=True, default=False)
     reordered: bool = eqx.field(static=True, default=False)
+
+    @property
+    def table_labels(self) -> tuple[Any, ...]:
+        """The labels, if they are a DataFrame's."""
+        return self.labels if self.is_table else ()
 
     @property
     def groups(self) -> list[tuple[Any, tuple[int, ...]]]:

@@ -6,9 +6,9 @@ import equinox as eqx
 from jax import Array
 
 from jaxkint.design import Design
-from jaxkint.inputs.numbers import Numbers
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
+from jaxkint.numerics import Numbers
 from jaxkint.rule import Rule
 
 # The share of the sum of |weight * value| that doubtful points may carry without a flag.

@@ -9,13 +9,13 @@ from jax import Array
 
 from jaxkint.design import BLOCKS, Design, find_distinct, kept_rows
 from jaxkint.inputs.integrand import map_over_points
-from jaxkint.inputs.numbers import as_numbers, namespace
+from jaxkint.inputs.numbers import as_numbers
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
 from jaxkint.methods.base import Method
-from jaxkint.numerics import pad_rows, safe_divide
+from jaxkint.numerics import is_traced, namespace, pad_rows, safe_divide
 from jaxkint.rule import Rule
-from jaxkint.status import Flag, flag_if, is_traced
+from jaxkint.status import Flag, flag_if
 
 # Evidence of serial correlation, or against uniformity, in standard errors.
 _SERIAL_SCORE = 3.0

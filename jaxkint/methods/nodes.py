@@ -15,8 +15,6 @@ from jaxkint.sums.cells import find_cells
 # By dimension: the cells that a large sample is pooled into, and the size from which it is.
 CAPACITY = {1: 2048, 2: 4096, 3: 8192}
 MAX_UNPOOLED = {1: 4096, 2: 4096, 3: 8192}
-# The bandwidth is widened to at least this share of the largest side of a cell.
-_WIDTH_PER_SIDE = 0.7
 _RIDGE = 1e-4
 # A lattice counts as full when its nodes hold this many points on average.
 _FULL_LATTICE = 8
@@ -90,11 +88,10 @@ def pooled_nodes(distinct: Distinct, local: LocalBandwidth, z: Array, blocks: in
     unbias = crowded * jnp.sqrt(cells.sizes / jnp.maximum(cells.sizes - d - 1, 1))
     hidden = residual * unbias[cells.index, None] + ripples
 
-    widening = jnp.maximum(1, _WIDTH_PER_SIDE * cells.side)
     points = cells.mean(distinct.points)
     return Nodes(
         points,
-        cells.mean(local.factor) * widening,
+        cells.mean(local.factor) * cells.widening,
         counts,
         spreads,
         cells.index,

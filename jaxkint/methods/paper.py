@@ -17,9 +17,9 @@ from jaxkint.design import Design, find_distinct, kept_rows
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.methods.base import TOLERATED_SHARE, Method
-from jaxkint.numerics import safe_divide
+from jaxkint.numerics import is_traced, safe_divide
 from jaxkint.rule import Rule, jackknife_bias
-from jaxkint.status import Flag, is_traced
+from jaxkint.status import Flag
 from jaxkint.sums.operator import kernel_operator, uses_grid
 
 # The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.

@@ -21,6 +21,8 @@ _BISECTIONS = 6
 # Occupied cells are counted in a hash table, which collisions make a few percent low.
 _TABLE_SIZE = 1 << 18
 _FILL = 0.95
+# A kernel narrower than this share of a cell's side would see the gaps between the cells.
+_WIDTH_PER_SIDE = 0.7
 
 
 class Cells(eqx.Module):
@@ -29,7 +31,7 @@ class Cells(eqx.Module):
     index: Array  # (n,), the cell of each row
     sizes: Array  # (m,), the rows in each cell
     share: Array  # (n,), 1 / the size of the row's cell, or 0 for a row that is not live
-    side: Array  # the largest side of a cell, in bandwidths
+    widening: Array  # the factor on the bandwidths that makes the kernels span the cells
 
     def mean(self, values: Array) -> Array:
         """The mean of `values` ``(n, ...)`` in each cell. An empty cell copies the first row."""
@@ -71,4 +73,6 @@ def find_cells(z: Array, widths: Array, live: Array, capacity: int) -> Cells:
     rank = jnp.cumsum(jnp.concatenate([jnp.zeros(1, bool), changes]), dtype=jnp.int32)
     index = jnp.zeros_like(rows).at[order].set(jnp.minimum(rank, capacity - 1))
     sizes = jax.ops.segment_sum(live.astype(z.dtype), index, capacity)
-    return Cells(index, sizes, safe_divide(live, sizes[index]), side)
+    return Cells(
+        index, sizes, safe_divide(live, sizes[index]), jnp.maximum(1, _WIDTH_PER_SIDE * side)
+    )

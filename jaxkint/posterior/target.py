@@ -1,0 +1,64 @@
+"""Draws and their density, in coordinates with no constraints: what every way in produces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxkint.status import Flag
+
+# Keep one n x d array of float64 to 1.6 GB, and a d x d factorisation to about a second.
+MAX_ENTRIES = 200_000_000
+MAX_DIMENSION = 20_000
+# Two draws for each block of the error bar.
+MIN_DRAWS = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """n draws in d unconstrained coordinates, chain after chain."""
+
+    #: The draws as the user knows them: a pytree of arrays with n rows.
+    draws: Any
+    points: np.ndarray
+    #: Up to the constant that is the evidence, with the Jacobian of `points`.
+    log_density: np.ndarray
+    scores: np.ndarray | None
+    #: The log density at new points ``(m, d)``, if it can be called.
+    evaluate: Callable[[np.ndarray], np.ndarray] | None
+    #: The names of the columns, if the draws were a DataFrame.
+    labels: tuple = ()
+    #: The sampler ran on this very density, so only its convergence is in doubt.
+    from_sampler: bool = False
+    #: False where the identities behind the stages fail, though the plain average holds.
+    can_reweight: bool = True
+    #: The relative rounding error of the log density.
+    epsilon: float = float(np.finfo(float).eps)
+    #: Flags for every answer, and for the evidence alone, each with the facts to quote.
+    faults: dict[Flag, str] = field(default_factory=dict)
+    evidence_faults: dict[Flag, str] = field(default_factory=dict)
+
+
+def require_size(n: int, d: int) -> None:
+    """Refuse too few draws for an error bar, or more numbers than fit in memory."""
+    if n < MIN_DRAWS:
+        hint = " Each row must be one draw: did you mean the transpose?" if d > n else ""
+        raise ValueError(
+            f"Got {n} draws of {d} numbers, but at least {MIN_DRAWS} are needed.{hint}"
+        )
+    if n * d > MAX_ENTRIES or d > MAX_DIMENSION:
+        raise ValueError(
+            f"Got {n} draws of {d} parameters; the limits are {MAX_DIMENSION:,} parameters and "
+            f"{MAX_ENTRIES:,} numbers in all. Thin the draws."
+        )
+
+
+def require_finite_density(log_density: np.ndarray) -> None:
+    """Refuse a density that rules out one of its own draws."""
+    bad = np.flatnonzero(~np.isfinite(log_density))
+    if len(bad):
+        raise ValueError(
+            f"The log density is {log_density[bad[0]]} at the draw with index {bad[0]} (and is not "
+            f"finite at {len(bad)} draws in all), so these draws cannot come from it."
+        )
