@@ -22,7 +22,7 @@ DRAWS = 4000
 EVALUATIONS = 4096
 SUMMARIES = ("means", "squares", "tails")
 # Sampler, type, and the largest dimension that it is run on.
-SETTINGS = (("NUTS", "float32", 200), ("NUTS", "float64", 5), ("Metropolis", "float64", 10))
+SETTINGS = (("NUTS", "float32", 200), ("Metropolis", "float64", 10), ("NUTS", "float64", 10))
 
 
 def nuts(case, chains):
@@ -152,7 +152,7 @@ if __name__ == "__main__":
     parser.add_argument("--chains", type=int, default=20)
     parser.add_argument("--models", nargs="+", default=list(CASES), choices=list(CASES))
     parser.add_argument(
-        "--settings", type=int, nargs="+", default=[0, 1, 2], help=f"among {SETTINGS}"
+        "--settings", type=int, nargs="+", default=[0, 1], help=f"among {SETTINGS}"
     )
     options = parser.parse_args()
     show_machine()

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import linalg, special, stats
 
 _LANDMARKS = 2000
+_NUGGETS = (1e-7, 1e-3, 1.0)
 
 
 def _quadratic_features(x, scores):
@@ -22,7 +23,8 @@ def zero_variance(x, scores, values):
 def semi_exact(x, scores, values):
     """Semi-exact control functionals: second order, a Gaussian Stein kernel, the median length.
 
-    The cost is cubic, so the distinct draws are thinned to 2,000.
+    The cost is cubic, so the distinct draws are thinned to 2,000. Each function gets the nugget
+    with the least leave-one-out error.
     """
     rows = np.sort(np.unique(x, axis=0, return_index=True)[1])
     rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _LANDMARKS)).astype(int)]
@@ -36,8 +38,18 @@ def semi_exact(x, scores, values):
         (z.shape[1] + drift - distance / length) / length + g @ g.T
     )
     basis = _quadratic_features(z, g)
-    solved = linalg.cho_solve(linalg.cho_factor(kernel + 1e-7 * np.diag(np.diag(kernel))), basis)
-    return np.linalg.solve(basis.T @ solved, solved.T @ values[rows])[0]
+    estimates, errors = [], []
+    for nugget in _NUGGETS:
+        factor = linalg.cholesky(kernel + nugget * np.diag(np.diag(kernel)), lower=True)
+        root = linalg.lapack.dtrtri(factor, lower=1)[0]
+        solved = root.T @ (root @ basis)
+        projection = np.linalg.solve(basis.T @ solved, solved.T)
+        fit = projection @ values[rows]
+        residual = root.T @ (root @ (values[rows] - basis @ fit))
+        diagonal = np.sum(root**2, axis=0) - np.sum(solved * projection.T, axis=1)
+        estimates.append(fit[0])
+        errors.append(np.mean((residual / diagonal[:, None]) ** 2, axis=0))
+    return np.choose(np.argmin(errors, axis=0), estimates)
 
 
 def _bridge(at_draws, at_new, effective):

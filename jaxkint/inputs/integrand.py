@@ -100,7 +100,7 @@ def precision_for(rows: Any) -> contextlib.AbstractContextManager:
             isinstance(leaf, np.ndarray)
             and leaf.dtype == float
             and leaf.size
-            and jax.dtypes.canonicalize_dtype(float) != float
+            and jax.dtypes.canonicalize_dtype(float) == np.float32
         ):
             low, high = np.quantile(
                 leaf[:: -(-len(leaf) // _ROWS_FOR_SPREAD)], [0.25, 0.75], axis=0

@@ -15,6 +15,8 @@ _DOMINANT_SHARE = 0.08
 _MIN_TAIL = 5
 # An event seen in fewer draws than this has no reliable error bar.
 _MIN_EVENTS = 8
+# In draws: the finest probability that a sample resolves.
+_RESOLUTION = 0.5
 # A quantile's error is read off over at least this many draws on each side.
 _QUANTILE_WINDOW = 4
 
@@ -37,9 +39,10 @@ def mean(rule: Rule, values: Numbers) -> tuple[Numbers, Numbers, Numbers]:
             value < ordered[0], ordered[0], xp.where(value > ordered[-1], ordered[-1], value)
         )
     rounding = float(np.finfo(values.dtype).eps) * matmul(rule.weights, abs(flat)) / unit
-    stderr = unit * safe_sqrt(
-        rule.squared_error(centred / unit) + (rounding * (ordered[0] < ordered[-1])) ** 2
-    )
+    # An event cannot be resolved more finely than one draw, however well the rest is known.
+    is_event = xp.all((flat == ordered[0]) | (flat == ordered[-1]), axis=0)
+    floor = (rounding + is_event * _RESOLUTION / len(flat)) * (ordered[0] < ordered[-1])
+    stderr = unit * safe_sqrt(rule.squared_error(centred / unit) + floor**2)
 
     events = xp.sum(centred != 0, axis=0)
     code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)
@@ -72,8 +75,7 @@ def quantile(rule: Rule, values: Numbers, levels: Numbers) -> tuple[Numbers, Num
 
     def one(level: Any) -> tuple[Numbers, ...]:
         value = at(level)
-        # Half a draw's weight is the finest that the sample resolves.
-        error = safe_sqrt(rule.squared_error((flat <= value).astype(flat.dtype)) + (0.5 / n) ** 2)
+        error = safe_sqrt(rule.squared_error((flat <= value).astype(flat.dtype)) + (_RESOLUTION / n) ** 2)
         window = xp.maximum(2 * error, _QUANTILE_WINDOW / n)
         stderr = (at(level + window) - at(level - window)) * error / (2 * window)
         code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)

@@ -16,11 +16,13 @@ from jaxkint.posterior.gaussian import (
     tail_damping,
 )
 from jaxkint.posterior.modes import Mode
+from jaxkint.posterior.replicates import squared_error_of
 from jaxkint.rule import jackknife_variance
 from jaxkint.status import Flag
 
 SCRAMBLES = 8
-_ITERATIONS = 50
+_ITERATIONS = 20
+_LOG_ODDS = (-1.5, 0.0, 1.5)
 _SHRINKAGES = (0.0, 0.1, 0.5, 1.0)
 _ROWS_FITTED = 16384
 # The bridge needs this many effective draws where the Gaussian has its mass.
@@ -49,10 +51,12 @@ def bridge_log_mass(
     mode: Mode, weights: np.ndarray, evaluate: Callable, evaluations: int, rng: np.random.Generator
 ) -> LogMass:
     """Meng and Wong's estimator, with both of its averages taken far better than at random."""
-    size = evaluations // SCRAMBLES
-    standard = sobol_normal(mode.points.shape[1], size, SCRAMBLES, rng)
-    part = np.tile(np.arange(size) * BLOCKS // size, SCRAMBLES)
-    block = np.argmin(mode.kept[:, 1:], axis=1)
+    size, d = evaluations // (2 * SCRAMBLES), mode.points.shape[1]
+    # Mirror images cancel the skewness of the density, which is most of its gap from a Gaussian.
+    standard = sobol_normal(d, size, SCRAMBLES, rng)
+    standard = np.stack([standard, -standard], axis=1).reshape(-1, d)
+    part = np.tile(np.arange(2 * size) // 2 * BLOCKS // size, SCRAMBLES)
+    block = mode.block
     fit = _best_fit(mode, block)
 
     # Each block of draws, and its share of the new points, meets a law fitted without it.
@@ -65,19 +69,34 @@ def bridge_log_mass(
         at_draws[block == b] -= law.log_density(mode.points[block == b])
     at_new += np.nan_to_num(evaluate(new), nan=-np.inf, neginf=-np.inf) + mode.log_membership(new)
 
-    odds = np.log(mode.membership.sum() / len(new))
-    level, tiny = np.median(at_draws[mode.distinct]), np.finfo(float).tiny
-    for _ in range(_ITERATIONS):
-        top = special.expit(at_new - level + odds).reshape(SCRAMBLES, -1).mean(1) + tiny
-        bottom = np.maximum(special.expit(level - odds - at_draws) @ weights, tiny)
-        values = level + np.log(top.mean() / bottom) - odds
-        level, previous = values[0], level
-        if abs(level - previous) < 1e-6:
-            break
-    without_one = np.log((top.sum() - top + tiny) / (SCRAMBLES - 1))
-    overlap = bottom[0] * mode.effective_size
+    start = np.median(at_draws[mode.distinct])
+    level = functools.reduce(
+        lambda level, _: _bridge(at_draws, weights[:, :1], at_new, level, 0.0)[0][0],
+        range(_ITERATIONS),
+        start,
+    )
+    # Whichever average is the more accurate should bear more of the mismatch between the laws.
+    tries = [_bridge(at_draws, weights, at_new, level, odds) for odds in _LOG_ODDS]
+    values, variance = min(tries, key=lambda found: found[1] + squared_error_of(found[0])[0])
+    # The smallest of several error bars is too small, by about its gap to the even bridge.
+    variance += (values[0] - level) ** 2 / 4
+    overlap = special.expit(level - at_draws) @ weights[:, 0] * mode.effective_size
     doubt = "the draws are too far from any Gaussian" if overlap < _MIN_OVERLAP else ""
-    return LogMass(values, float(jackknife_variance(without_one)), doubt)
+    return LogMass(values, variance, doubt)
+
+
+def _bridge(
+    at_draws: np.ndarray, weights: np.ndarray, at_new: np.ndarray, level: float, odds: float
+) -> tuple[np.ndarray, float]:
+    """The estimate for each column of weights, and its variance from the new points.
+
+    The inputs are log p - log q. Any `level` is valid, and the log mass itself is best.
+    """
+    tiny = np.finfo(float).tiny
+    top = special.expit(at_new - level + odds).reshape(SCRAMBLES, -1).mean(1) + tiny
+    bottom = np.maximum(special.expit(level - odds - at_draws) @ weights, tiny)
+    without_one = np.log((top.sum() - top + tiny) / (SCRAMBLES - 1))
+    return level - odds + np.log(top.mean() / bottom), float(jackknife_variance(without_one))
 
 
 def _best_fit(mode: Mode, block: np.ndarray) -> Callable[[np.ndarray], Gaussian]:

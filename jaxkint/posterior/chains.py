@@ -1,11 +1,13 @@
 """What the order of the draws says: effective sizes, repeats, and blocks for the error bar."""
 
 import numpy as np
+from scipy import special
 
 from jaxkint.design import BLOCKS
 
 # Longer series are averaged in runs first, which keeps the variance of their mean.
 _MAX_SERIES = 4096
+_COLUMNS_AT_ONCE = 64
 _MAX_WALKERS = 1024
 # Rows are interleaved walkers if they agree this well at some lag, and this badly at lag one.
 _SAME_WALKER, _OTHER_WALKER = 0.6, 0.3
@@ -36,6 +38,21 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     """The number of independent draws that each column's mean is worth."""
     error = mean_error(series)
     return np.divide(series.var(0), error**2, out=np.full_like(error, len(series)), where=error > 0)
+
+
+def chance_of_means(features: np.ndarray) -> float:
+    """The p-value, over all columns, of their means if each should be zero."""
+    worst = 0.0
+    for start in range(0, features.shape[1], _COLUMNS_AT_ONCE):
+        some = features[:, start : start + _COLUMNS_AT_ONCE]
+        centred = some - some.mean(0)
+        squares = centred * centred
+        error = mean_error(some) + 1e-9
+        t = some.mean(0) / error
+        # Hall's cubic transformation removes the first effect of skewness on a t statistic.
+        a = np.mean(squares * centred, axis=0) * error / (3 * squares.mean(0) ** 2 + 1e-100)
+        worst = max(worst, float(np.abs(t + a * t**2 + a**2 * t**3 / 3 + a / 2).max()))
+    return float(2 * features.shape[1] * special.ndtr(-worst))
 
 
 def first_occurrences(points: np.ndarray) -> np.ndarray:

@@ -1,20 +1,27 @@
 """Do the draws belong to the density? Every stage assumes so, and would be confidently wrong."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from jaxkint.posterior.chains import mean_error
+from jaxkint.posterior.chains import chance_of_means
 from jaxkint.posterior.modes import Mode, radial_correlation
+from jaxkint.posterior.reciprocal import reciprocal
+from jaxkint.posterior.target import Target
+from jaxkint.status import Flag
 
 # Chances of a false flag. Draws straight from the sampler can only have failed to converge.
-FALSE_ALARM = 0.015
-FALSE_ALARM_FROM_SAMPLER = 5e-4
+_FALSE_ALARM = 0.015
+_FALSE_ALARM_FROM_SAMPLER = 5e-4
+# Between this and a flag the draws may just be unlucky, so the stages still run.
+_BEYOND_DOUBT = 1e-5
 # With fewer effective draws the tests mean nothing, and the error bar is flagged instead.
-MIN_EFFECTIVE_SIZE = 40
+_MIN_EFFECTIVE_SIZE = 40
+# A mode with less of the draws than this needs effective draws only in proportion.
+_MAJOR_SHARE = 0.2
 _MAX_RADIAL_CORRELATION = 0.3
-_COLUMNS_AT_ONCE = 64
 # Tails are tested on this many effective draws, along at most this many axes.
 _TAIL_SIZES = (8, 16, 32)
 _MAX_AXES = 32
@@ -27,45 +34,60 @@ _WALL_DROP, _WALL_STEEPENING = 20.0, 20.0
 _MAX_DESCENT = 5.0
 
 
-def worst_deviation(features: np.ndarray) -> float:
-    """The largest z-score among columns that should average zero, allowing for their skew."""
-    worst = 0.0
-    for start in range(0, features.shape[1], _COLUMNS_AT_ONCE):
-        some = features[:, start : start + _COLUMNS_AT_ONCE]
-        centred = some - some.mean(0)
-        squares = centred * centred
-        error = mean_error(some) + 1e-9
-        t = some.mean(0) / error
-        # Hall's cubic transformation removes the first effect of skewness on a t statistic.
-        a = np.mean(squares * centred, axis=0) * error / (3 * squares.mean(0) ** 2 + 1e-100)
-        worst = max(worst, float(np.abs(t + a * t**2 + a**2 * t**3 / 3 + a / 2).max()))
-    return worst
+class Verdict(NamedTuple):
+    """The flags of a mode with the facts to quote, and whether the stages may still run."""
+
+    faults: dict[Flag, str]
+    may_reweight: bool
 
 
-def is_off_centre(features: np.ndarray, false_alarm: float) -> bool:
-    """Whether some column's mean is further from zero than chance allows."""
-    return worst_deviation(features) > -special.ndtri(false_alarm / (2 * features.shape[1]))
+def check_mode(mode: Mode, target: Target, modes: int, rng: np.random.Generator) -> Verdict:
+    """Run every check that applies to one of the target's `modes`."""
+    share = mode.membership.sum() / len(target.points)
+    if mode.effective_size < _MIN_EFFECTIVE_SIZE:
+        if mode.effective_size >= _MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE:
+            return Verdict({}, True)
+        return Verdict({Flag.UNMIXED: f"about {mode.effective_size:.0f} effective draws"}, False)
+    if _has_wrong_sign(mode):
+        return Verdict({Flag.MISMATCH: "it rises away from the draws: is its sign flipped?"}, False)
+    if target.evaluate is not None and _meets_a_wall(mode, target.evaluate, rng):
+        return Verdict({Flag.WALL: "the density drops to zero just past the draws"}, False)
+
+    false_alarm = (_FALSE_ALARM_FROM_SAMPLER if target.from_sampler else _FALSE_ALARM) / modes
+    scores = mode.scores
+    if scores is None:
+        regression = reciprocal(mode, rng)
+        chance, scores = regression.chance if regression.is_close else 1.0, regression.scores
+    else:
+        chance = _chance_of_scores(mode, scores)
+    if scores is not None and _stops_short(mode, scores, false_alarm / 3):
+        return Verdict({Flag.WALL: "the draws stop where the density goes on"}, False)
+    if chance < false_alarm:
+        causes = "a missing Jacobian, other data, a hard edge, or unconverged draws"
+        return Verdict({Flag.MISMATCH: causes}, chance > _BEYOND_DOUBT)
+    return Verdict({}, True)
 
 
-def breaks_stein_identities(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
-    """Under its own density a score averages 0, and its product with the position -1."""
+def _chance_of_scores(mode: Mode, scores: np.ndarray) -> float:
+    """The p-value of Stein's identities: a score averages 0, and times the position, -1."""
     whitened, weight = mode.frame.whiten_scores(scores), mode.membership[:, None]
-    shifts = mode.frame.along_axes(whitened)
-    scales = mode.frame.along_axes(mode.z) * shifts + 1
+    shifts = mode.slopes(scores)
+    scales = mode.t * shifts + 1
     overall = np.sum(mode.z * whitened + 1, axis=1)
     # A wrong Jacobian moves the draws more than it scales them, so shifts get most of the power.
-    return is_off_centre(weight * shifts, 0.9 * false_alarm) or is_off_centre(
-        weight * np.c_[scales, overall], 0.1 * false_alarm
+    return min(
+        chance_of_means(weight * shifts) / 0.9,
+        chance_of_means(weight * np.c_[scales, overall]) / 0.1,
     )
 
 
-def has_wrong_sign(mode: Mode) -> bool:
+def _has_wrong_sign(mode: Mode) -> bool:
     """Whether the density grows away from the centre of the draws."""
     rows = mode.distinct
     return radial_correlation(mode.points[rows], mode.log_density[rows]) > _MAX_RADIAL_CORRELATION
 
 
-def stops_short(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
+def _stops_short(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
     """Whether the draws end where the density goes on.
 
     Past any cut in a real tail, (distance past the cut) * (inward score) averages 1 and is
@@ -73,8 +95,8 @@ def stops_short(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
     """
     own = mode.membership > 0.5
     axes = slice(None, None, -(-mode.z.shape[1] // _MAX_AXES))
-    t = mode.frame.along_axes(mode.z[own])[:, axes]
-    g = mode.frame.along_axes(mode.frame.whiten_scores(scores[own]))[:, axes]
+    t = mode.t[own][:, axes]
+    g = mode.slopes(scores)[own][:, axes]
     t, g = np.c_[t, -t], np.c_[g, -g]
     order = np.argsort(t, axis=0)
     for effective in _TAIL_SIZES:
@@ -93,10 +115,10 @@ def stops_short(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
     return False
 
 
-def meets_a_wall(mode: Mode, evaluate: Callable, rng: np.random.Generator) -> bool:
+def _meets_a_wall(mode: Mode, evaluate: Callable, rng: np.random.Generator) -> bool:
     """Whether the density falls off a cliff just beyond the outermost draws."""
     z, d = mode.z[mode.distinct], mode.z.shape[1]
-    picked = np.eye(d)[:: -(-d // _MAX_AXES)]
+    picked = 1.0 * (np.arange(0, d, -(-d // _MAX_AXES))[:, None] == np.arange(d))
     axes = picked if mode.frame.factor.ndim == 1 else picked @ mode.frame.factor
     directions = np.r_[axes, -axes, rng.normal(size=(_RANDOM_RAYS * (d > 1), d))]
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)

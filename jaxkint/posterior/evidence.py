@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from jaxkint.design import BLOCKS
 from jaxkint.estimate import Estimate
 from jaxkint.posterior.bridge import SCRAMBLES, mass_faults
+from jaxkint.posterior.replicates import squared_error_of
 from jaxkint.posterior.weights import Fit
-from jaxkint.rule import jackknife_variance
 from jaxkint.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# Rounding in a model's log density is partly the same at every point, and no average removes it.
+_ROUNDINGS = 4
 
 
 def log_evidence(fit: Fit, evaluations: int, rng: np.random.Generator) -> Estimate:
@@ -22,16 +24,15 @@ def log_evidence(fit: Fit, evaluations: int, rng: np.random.Generator) -> Estima
     masses = fit.log_masses(evaluations, rng)
     values = np.array([mass.values for mass in masses])
     totals = special.logsumexp(values, axis=0)
-    changes = totals[1:] - totals[0]
-    from_draws = jackknife_variance(changes[:-1]) + changes[-1] ** 2
+    from_draws = squared_error_of(totals)[0]
     from_points = np.exp(2 * (values[:, 0] - totals[0])) @ [mass.variance for mass in masses]
-    rounding = fit.target.epsilon * (1 + np.abs(fit.target.log_density).mean())
+    rounding = _ROUNDINGS * fit.target.epsilon * (1 + np.abs(fit.target.log_density).mean())
     variance = from_draws + from_points + rounding**2
     faults = fit.faults | fit.target.evidence_faults
     faults |= mass_faults(masses)
     status = Status(np.asarray(sum(faults), np.int32), tuple(faults.items()))
-    freedom = SCRAMBLES - 1 if from_points > from_draws else BLOCKS - 1
-    return Estimate(totals[0], np.sqrt(variance), status, freedom)
+    # The fewer replicates of the two parts set the interval.
+    return Estimate(totals[0], np.sqrt(variance), status, SCRAMBLES - 1)
 
 
 def compare(

@@ -15,7 +15,8 @@ import numpy as np
 
 from jaxkint.posterior.modes import Mode
 
-_DRAWS_PER_FEATURE = 6
+# Each feature adds 1/n to the relative variance of whatever it does not explain.
+_DRAWS_PER_FEATURE = 8
 _MAX_FEATURES = 600
 # Features x draws: 240 MB.
 _MAX_ENTRIES = 30_000_000
@@ -65,8 +66,7 @@ def _groups(
     d = mode.z.shape[1]
     whitened = mode.frame.whiten_scores(scores)
     z, g, t, slope = (
-        np.ascontiguousarray(a.T)
-        for a in (mode.z, whitened, mode.frame.along_axes(mode.z), mode.frame.along_axes(whitened))
+        np.ascontiguousarray(a.T) for a in (mode.z, whitened, mode.t, mode.slopes(scores))
     )
     heavy = np.abs(t[:, mode.distinct]).max() > _HEAVY_TAIL
 

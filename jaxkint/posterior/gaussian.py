@@ -13,6 +13,7 @@ _MAD_TO_SD = 1.4826
 _ROWS_FOR_MEDIAN = 4096
 # With fewer rows than this for each dimension, a full covariance is mostly noise.
 _ROWS_PER_DIMENSION = 5
+_MAX_FULL_DIMENSION = 1024
 _JITTER = 1e-13
 
 
@@ -90,7 +91,8 @@ def fit_gaussian(points: np.ndarray, weights: np.ndarray, shrinkage: float = 0.0
     mean = weights @ points
     scaled = (points - mean) * np.sqrt(np.maximum(weights, 0))[:, None]
     spread = np.sqrt(np.einsum("ij,ij->j", scaled, scaled)) + _JITTER * np.abs(mean) + 1e-150
-    if shrinkage == 1 or np.count_nonzero(weights) < _ROWS_PER_DIMENSION * points.shape[1]:
+    most = min(np.count_nonzero(weights) / _ROWS_PER_DIMENSION, _MAX_FULL_DIMENSION)
+    if shrinkage == 1 or points.shape[1] > most:
         return Gaussian(mean, spread)
     scaled /= spread
     correlation = (1 - shrinkage) * (scaled.T @ scaled)

@@ -25,10 +25,16 @@ _REFINEMENTS = 2
 _RUNS = 32
 # Between two modes the draws thin to this share of the lower peak: 4.5 deviations apart.
 _MAX_VALLEY = 0.17
+_VALLEY_BY_CHANCE = 1e-6
 # The density falls away from the centre of a real mode, but not from a clump in a tail.
 _MAX_RADIAL_CORRELATION = -0.3
 _NEGLIGIBLE_MEMBERSHIP = 1e-6
 _COLUMNS_FOR_SIZE = 64
+# The effective draws that count as outermost: more axes have more tails, up to a point.
+_OUTERMOST_PER_AXIS, _MAX_OUTERMOST = 4, 16
+_MAX_OUTERMOST_SHARE = 0.02
+# In draws. It only keeps a density that is flat in some direction from a singular fit.
+_DIRECTION_RIDGE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +71,48 @@ class Mode:
         return self.frame.whiten(self.points)
 
     @functools.cached_property
+    def block(self) -> np.ndarray:
+        """The block of each row."""
+        return np.argmin(self.kept[:, 1:], axis=1)
+
+    @functools.cached_property
+    def outermost(self) -> np.ndarray:
+        """Which rows are the few effective draws of lowest density."""
+        count = min(_OUTERMOST_PER_AXIS * self.points.shape[1], _MAX_OUTERMOST)
+        share = min(count / self.effective_size, _MAX_OUTERMOST_SHARE)
+        return self.log_density < np.quantile(self.log_density[self.membership > 0.5], share)
+
+    @functools.cached_property
+    def t(self) -> np.ndarray:
+        """Each original coordinate, standardised."""
+        return self.frame.along_axes(self.z)
+
+    def slopes(self, scores: np.ndarray) -> np.ndarray:
+        """For each coordinate of `t`, the score along a direction in which it grows at rate 1.
+
+        The direction is the one that makes this score track -t best. It is fitted without the
+        row's own block, as otherwise every identity built on it would be off by d / n.
+        """
+        g = self.frame.whiten_scores(scores)
+        if self.frame.factor.ndim == 1 or g.shape[1] == 1:
+            return g
+        axes = self.frame.along_axes(np.eye(g.shape[1]))
+        weighted = g * (self.membership * tail_damping(g) * tail_damping(self.t))[:, None]
+        rows = [np.flatnonzero(self.block == b) for b in range(self.kept.shape[1] - 1)]
+        sums = np.array(
+            [weighted[r].T @ np.c_[g[r] - g.mean(0), self.t.mean(0) - self.t[r]] for r in rows]
+        )
+        sums = sums.sum(0) - sums + _DIRECTION_RIDGE * np.c_[np.eye(len(axes)), axes]
+        slopes = np.empty_like(g)
+        for some, both in zip(rows, sums, strict=True):
+            directions = np.linalg.solve(*np.split(both, 2, axis=1))
+            slopes[some] = g[some] @ (directions / np.sum(directions * axes, axis=0))
+        return slopes
+
+    @functools.cached_property
     def effective_size(self) -> float:
         """Of the coordinate that mixes worst."""
-        own = self.frame.along_axes(self.z[self.membership > 0.5])
+        own = self.t[self.membership > 0.5]
         columns = own[:, :: -(-own.shape[1] // _COLUMNS_FOR_SIZE)]
         return float(effective_size(np.tanh(columns)).min())
 
@@ -89,7 +134,7 @@ def find_modes(target: Target, order: np.ndarray, *, split: bool = True) -> list
 
     logs = log_memberships(points)
     shares = np.exp(logs)
-    if (np.sum(shares > 0.5, axis=1) < _MIN_MODE_SIZE).any():
+    if (np.sum(shares > 0.5, axis=1) < _MIN_MODE_SIZE / 2).any():
         return find_modes(target, order, split=False)
     if scores is not None:
         scores = scores - sum(
@@ -192,8 +237,9 @@ def _has_valley(values: np.ndarray, cut: float) -> bool:
     if not widths.all():
         return False
     peak = min(len(side) / 2 / width for side, width in zip(sides, widths, strict=True))
-    low, high = cut - widths[0] / 4, cut + widths[1] / 4
-    return bool(np.sum((values > low) & (values < high)) / (high - low) < _MAX_VALLEY * peak)
+    low, high = min(cut - widths[0] / 4, sides[0].max()), max(cut + widths[1] / 4, sides[1].min())
+    found, expected = np.sum((values > low) & (values < high)), peak * (high - low)
+    return bool(found < _MAX_VALLEY * expected and special.pdtr(found, expected) < _VALLEY_BY_CHANCE)
 
 
 def radial_correlation(points: np.ndarray, log_density: np.ndarray) -> float:

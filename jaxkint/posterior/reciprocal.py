@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, special
 
 from jaxkint.posterior.bridge import SCRAMBLES, LogMass
-from jaxkint.posterior.checks import is_off_centre
+from jaxkint.posterior.chains import chance_of_means
 from jaxkint.posterior.gaussian import sobol_normal, standard_log_density
 from jaxkint.posterior.modes import Mode
 
@@ -105,14 +105,15 @@ class Reciprocal:
     variance: float
     #: The root mean square error of the regression on unseen draws.
     misfit: float
-    #: Functions of the draws that average zero if they follow the density.
-    identities: np.ndarray
+    #: The p-value of the draws' moments, reweighted by the ratio, against those of q.
+    chance: float
     #: The regression's gradient at each draw, where it is good enough to stand for the true one.
     scores: np.ndarray | None
 
-    def contradicts(self, false_alarm: float) -> bool:
-        """Whether the draws fail the identities although the regression is good."""
-        return self.misfit < _MAX_MISFIT_TO_TEST and is_off_centre(self.identities, false_alarm)
+    @property
+    def is_close(self) -> bool:
+        """Whether the regression is so good that a small `chance` must be the draws' fault."""
+        return self.misfit < _MAX_MISFIT_TO_TEST
 
     def log_mass(self, weights: np.ndarray) -> LogMass:
         """The estimate under each column of `weights`."""
@@ -120,7 +121,7 @@ class Reciprocal:
         if top == -np.inf:
             return LogMass(np.full(weights.shape[1], np.nan), np.inf, "too few draws")
         values = -top - np.log(np.maximum(np.exp(self.log_ratio - top) @ weights, 1e-300))
-        poor = self.misfit > _MAX_MISFIT or is_off_centre(self.identities, _FALSE_ALARM)
+        poor = self.misfit > _MAX_MISFIT or self.chance < _FALSE_ALARM
         doubt = (
             "the stored values do not pin the density down; pass it as a function" if poor else ""
         )
@@ -132,7 +133,7 @@ def reciprocal(mode: Mode, rng: np.random.Generator) -> Reciprocal:
     z, (n, d) = mode.z, mode.z.shape
     top = mode.log_density.max()
     log_density = mode.log_density - top
-    fold = np.argmin(mode.kept[:, 1:], axis=1) * _FOLDS // (mode.kept.shape[1] - 1)
+    fold = mode.block * _FOLDS // (mode.kept.shape[1] - 1)
     log_ratio, errors = np.full(n, -np.inf), np.zeros(n)
     scores = np.zeros_like(z)
     statistics, variance = _statistics(mode, z), 0.0
@@ -156,15 +157,19 @@ def reciprocal(mode: Mode, rng: np.random.Generator) -> Reciprocal:
         log_constant = special.logsumexp(mass) - np.log(len(new)) + mode.frame.log_volume
         variance += np.var(share.reshape(SCRAMBLES, -1).sum(1), ddof=1) * SCRAMBLES / _FOLDS**2
         log_ratio[test] = log_q - log_constant - mode.log_density[test]
-        errors[test] = np.where(np.isfinite(log_q), fitted - log_density[test], 0)
+        errors[test] = fitted - log_density[test]
         scores[test] = model.gradient(z[test])
         statistics[test] -= share @ _statistics(mode, new)
     ratio = np.exp(log_ratio - max(log_ratio.max(), -1e300)) * mode.membership
-    misfit = float(np.sqrt(np.average(errors**2, weights=mode.membership)))
+    misfit = float(np.sqrt(np.average(errors**2 * np.isfinite(log_ratio), weights=mode.membership)))
     identities = ratio[:, None] * statistics / max(ratio.mean(), 1e-300)
-    good = misfit < _MAX_MISFIT_TO_TEST and np.isfinite(log_ratio).any()
+    good = np.sqrt(np.mean(errors**2)) < _MAX_MISFIT_TO_TEST / 3 and np.isfinite(log_ratio).any()
     return Reciprocal(
-        log_ratio, variance, misfit, identities, mode.frame.colour_scores(scores) if good else None
+        log_ratio,
+        variance,
+        misfit,
+        chance_of_means(identities),
+        mode.frame.colour_scores(scores) if good else None,
     )
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxkint.status import Flag
 
-# Keep one n x d array of float64 to 1.6 GB, and a d x d factorisation to about a second.
-MAX_ENTRIES = 200_000_000
+# One n x d array of float64 stays within 800 MB. Sobol points end at 21,201 dimensions.
+MAX_ENTRIES = 100_000_000
 MAX_DIMENSION = 20_000
 # Two draws for each block of the error bar.
 MIN_DRAWS = 30

@@ -5,24 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from jaxkint.posterior import checks
 from jaxkint.posterior.bridge import LogMass, bridge_log_mass, mass_faults
 from jaxkint.posterior.calibration import calibrate
-from jaxkint.posterior.chains import chain_order, first_occurrences, kept_in_blocks, normalised
+from jaxkint.posterior.chains import chain_order, first_occurrences, kept_in_blocks
+from jaxkint.posterior.checks import check_mode
 from jaxkint.posterior.features import Features, stein_features
 from jaxkint.posterior.modes import Mode, find_modes
 from jaxkint.posterior.reciprocal import reciprocal
+from jaxkint.posterior.replicates import as_rule, plain_columns
 from jaxkint.posterior.smoothing import smoothed_weights
 from jaxkint.posterior.target import Target
-from jaxkint.rule import Rule, jackknife_bias
+from jaxkint.rule import Rule
 from jaxkint.status import Flag
 
 DEFAULT_EVALUATIONS = 4096
 _MIN_EVALUATIONS_PER_MODE = 256
-# A mode with less of the draws than this needs effective draws only in proportion.
-_MAJOR_SHARE = 0.2
-# After these faults only the plain average is left standing.
-_FORBID_STAGES = Flag.MISMATCH | Flag.WALL | Flag.ON_BOUND | Flag.UNMIXED
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +28,7 @@ class Fit:
 
     target: Target
     modes: list[Mode]
-    #: For each mode, ``(n, blocks + 2)``: weights, replicates, and a variant that probes bias.
+    #: For each mode, the columns that `replicates` describes.
     weights: list[np.ndarray]
     stages: tuple[str, ...]
     faults: dict[Flag, str]
@@ -52,18 +49,20 @@ def fit_posterior(target: Target, *, smooth: bool, calibration: bool) -> tuple[F
     n, order = len(target.points), chain_order(target.points)
     modes = find_modes(target, order, split=target.can_reweight)
     faults = dict(target.faults)
-    if target.can_reweight and Flag.ON_BOUND not in faults:
-        for mode in modes:
-            faults = _check(mode, target, len(modes), rng) | faults
-    reweight = target.can_reweight and not any(flag in _FORBID_STAGES for flag in faults)
+    reweight = target.can_reweight and Flag.ON_BOUND not in faults
+    for mode in modes if reweight else ():
+        verdict = check_mode(mode, target, len(modes), rng)
+        faults, reweight = verdict.faults | faults, reweight and verdict.may_reweight
 
     stages: set[str] = set()
     weights = [
-        _reweight(mode, smooth, calibration, stages, rng) if reweight else _plain(mode.kept)
+        _reweight(mode, smooth, calibration, stages, rng) if reweight else plain_columns(mode.kept)
         for mode in modes
     ]
     plain = np.empty_like(weights[0], shape=(n, weights[0].shape[1]))
-    plain[order] = _plain(kept_in_blocks(np.ones(n), first_occurrences(target.points[order])))
+    plain[order] = plain_columns(
+        kept_in_blocks(np.ones(n), first_occurrences(target.points[order]))
+    )
     columns, uncertain = plain, []
     if reweight:
         shares = np.ones((1, plain.shape[1]))
@@ -83,7 +82,7 @@ def fit_posterior(target: Target, *, smooth: bool, calibration: bool) -> tuple[F
                     for mode, own, share, mass in zip(modes, weights, shares, masses, strict=True)
                 ]
     used = tuple(stage for stage in ("modes", "smoothing", "calibration") if stage in stages)
-    return Fit(target, modes, weights, used, faults), _rule(columns, uncertain), _rule(plain, [])
+    return Fit(target, modes, weights, used, faults), as_rule(columns, *uncertain), as_rule(plain)
 
 
 def _shift_towards(mode: Mode, own: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -92,46 +91,12 @@ def _shift_towards(mode: Mode, own: np.ndarray, columns: np.ndarray) -> np.ndarr
     return shift
 
 
-def _plain(kept: np.ndarray) -> np.ndarray:
-    return normalised(np.c_[kept, kept[:, 0]])
-
-
-def _rule(columns: np.ndarray, probes: list[np.ndarray]) -> Rule:
-    changes = columns[:, 1:] - columns[:, :1]
-    every = np.column_stack([jackknife_bias(changes[:, :-1]), changes[:, -1], *probes])
-    return Rule(columns[:, 0].copy(), changes[:, :-1], every, {}, np.zeros((), np.int32))
-
-
-def _check(mode: Mode, target: Target, modes: int, rng: np.random.Generator) -> dict[Flag, str]:
-    share = mode.membership.sum() / len(target.points)
-    if mode.effective_size < checks.MIN_EFFECTIVE_SIZE:
-        enough = mode.effective_size >= checks.MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE
-        return {} if enough else {Flag.UNMIXED: f"about {mode.effective_size:.0f} effective draws"}
-    false_alarm = checks.FALSE_ALARM_FROM_SAMPLER if target.from_sampler else checks.FALSE_ALARM
-    false_alarm /= modes
-    if checks.has_wrong_sign(mode):
-        return {Flag.MISMATCH: "the log density rises away from the draws: is its sign flipped?"}
-    if target.evaluate is not None and checks.meets_a_wall(mode, target.evaluate, rng):
-        return {Flag.WALL: "the density drops to zero just past the draws"}
-    scores = mode.scores
-    if scores is None:
-        regression = reciprocal(mode, rng)
-        broken, scores = regression.contradicts(false_alarm), regression.scores
-    else:
-        broken = checks.breaks_stein_identities(mode, scores, false_alarm)
-    if scores is not None and checks.stops_short(mode, scores, false_alarm / 2):
-        return {Flag.WALL: "the draws stop where the density goes on"}
-    if broken:
-        return {Flag.MISMATCH: "a missing Jacobian, other data, a hard edge, or unconverged draws"}
-    return {}
-
-
 def _reweight(
     mode: Mode, smooth: bool, calibration: bool, stages: set[str], rng: np.random.Generator
 ) -> np.ndarray:
     """One mode's weights. The stages that they use are added to `stages`."""
     smoothed = smoothed_weights(mode) if smooth else None
-    starts = [_plain(mode.kept)] + ([] if smoothed is None else [smoothed])
+    starts = [plain_columns(mode.kept)[:, :-1]] + ([] if smoothed is None else [smoothed])
     features = Features(np.ones((1, len(mode.rows))), np.zeros(1), [1])
     if calibration and mode.scores is not None:
         features = stein_features(mode, mode.scores, rng)
