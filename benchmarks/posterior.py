@@ -151,9 +151,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chains", type=int, default=20)
     parser.add_argument("--models", nargs="+", default=list(CASES), choices=list(CASES))
-    parser.add_argument(
-        "--settings", type=int, nargs="+", default=[0, 1], help=f"among {SETTINGS}"
-    )
+    parser.add_argument("--settings", type=int, nargs="+", default=[0, 1], help=f"among {SETTINGS}")
     options = parser.parse_args()
     show_machine()
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:

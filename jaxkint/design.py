@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
 # With the full sample that makes 16 weight columns, a whole number of vector registers.
 BLOCKS = 15
@@ -22,6 +23,8 @@ class Design(eqx.Module):
         Shape ``(d,)``, possibly infinite.
     bounded
         False if the bounds are known to be all infinite.
+    mesh
+        The devices for exact sums, if several.
     """
 
     points: Array
@@ -30,6 +33,7 @@ class Design(eqx.Module):
     lower: Array
     upper: Array
     bounded: bool = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
 
 
 class Distinct(eqx.Module):

@@ -27,6 +27,8 @@ class Kernel(eqx.Module):
     positive_definite: ClassVar[bool] = False
     #: Whether K is a product of smooth profiles, so that large sums may go on a grid.
     smooth: ClassVar[bool] = False
+    #: Whether K has no jump, so that the gradient in the bandwidth is the whole change.
+    continuous: ClassVar[bool] = True
 
     @abc.abstractmethod
     def at(self, offsets: Sequence[Array]) -> Array:
@@ -125,6 +127,8 @@ class Epanechnikov(ProductKernel):
 class Rectangular(ProductKernel):
     """1/2 on [-1, 1] on each axis."""
 
+    continuous: ClassVar[bool] = False
+
     def profile(self, u: Array) -> Array:
         return jnp.where(jnp.abs(u) <= 1, 0.5, jnp.zeros_like(u))
 
@@ -134,6 +138,8 @@ class Radial(Kernel):
 
     Its second moments are zero. The formula is attributed to Delyon and Portier (2016).
     """
+
+    continuous: ClassVar[bool] = False
 
     def at(self, offsets: Sequence[Array]) -> Array:
         d = len(offsets)

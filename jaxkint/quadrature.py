@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxkint.design import BLOCKS, Design
 from jaxkint.estimate import Estimate
@@ -48,6 +49,12 @@ class Quadrature(eqx.Module):
         """Shape ``(n,)``, in the order of the rows: the integral is ``weights @ values``."""
         return spoil_invalid(self.rule.weights[: len(self.sample.points)], self.rule.code)
 
+    @property
+    def doubtful(self) -> Array:
+        """Shape ``(n,)``: the points that raise a flag if an integrand is large at them."""
+        levels = [jnp.zeros_like(self.rule.weights), *self.rule.suspicion.values()]
+        return jnp.stack(levels).sum(0)[: len(self.sample.points)] > 0
+
     def integrate(self, phi: Any) -> Estimate:
         """The integral of `phi`: a function of one point, or its n values. See `integrate`."""
         return self._estimate(read_values(phi, self.sample, "phi", self.inside))
@@ -73,6 +80,7 @@ def integrate(
     method: Method = Balanced(),
     kernel: Kernel = Gaussian(),
     bandwidth: Any = None,
+    mesh: Mesh | None = None,
 ) -> Estimate:
     """The integral of `phi` over space, from points `x` whose density need not be known.
 
@@ -93,6 +101,8 @@ def integrate(
     bandwidth
         The h, in the data's units: a number, one number an axis, or a ``(d, d)`` matrix H for
         ``K(inv(H) @ x) / |det H|``. By default it is chosen from the sample.
+    mesh
+        A ``jax.sharding.Mesh`` whose devices share out the rows of large exact sums.
 
     Examples
     --------
@@ -101,7 +111,7 @@ def integrate(
     >>> round(float(jk.integrate(jnp.sin, x, bounds=(0, jnp.pi)).value), 4)
     2.0
     """
-    setup = read_setup(x, bounds, method, kernel, bandwidth)
+    setup = read_setup(x, bounds, method, kernel, bandwidth, mesh)
     # Faults in the integrand are reported before any long sum starts.
     values = read_values(phi, setup.sample, "phi", setup.inside)
     return setup.build()._estimate(values)
@@ -114,6 +124,7 @@ def quadrature(
     method: Method = Balanced(),
     kernel: Kernel = Gaussian(),
     bandwidth: Any = None,
+    mesh: Mesh | None = None,
 ) -> Quadrature:
     """The weights behind `integrate`, so that many integrands cost one set of kernel sums.
 
@@ -124,7 +135,7 @@ def quadrature(
     >>> [round(float(rule.integrate(lambda t: t**k).value), 4) for k in range(3)]
     [1.0, 0.5, 0.3333]
     """
-    return read_setup(x, bounds, method, kernel, bandwidth).build()
+    return read_setup(x, bounds, method, kernel, bandwidth, mesh).build()
 
 
 class Setup(eqx.Module):
@@ -139,13 +150,19 @@ class Setup(eqx.Module):
     scale: Numbers | None
     code: Numbers
 
+    def weights(self) -> Array:
+        """The weights alone, for use under ``jit``: no replicate is computed."""
+        scale = None if self.scale is None else self.frame.measure(self.scale)
+        weights = self.method.rule(self.design, self.kernel, scale, 0)[0].weights
+        return weights[: len(self.sample.points)] * self.frame.unit.prod().astype(weights.dtype)
+
     def build(self) -> Quadrature:
         """Run the method."""
         n, d = self.sample.points.shape
         scale = None if self.scale is None else self.frame.measure(self.scale)
         pairs = self.method.exact_pairs(n, d, self.kernel, scale)
         remedy = "Use fewer points or columns: the defaults are near linear in n up to d = 3."
-        with metered(pairs, remedy, traced=is_traced(self)):
+        with metered(pairs, remedy, traced=is_traced(self), mesh=self.design.mesh):
             unit = self.frame.unit.astype(self.frame.dtype)
             rule, bandwidth = _build(self.design, self.method, self.kernel, scale, unit, self.code)
         if not is_traced(rule.code) and int(rule.code) & Flag.TOO_FEW:
@@ -157,7 +174,9 @@ class Setup(eqx.Module):
         return Quadrature(self.sample, self.inside, rule, bandwidth)
 
 
-def read_setup(x: Any, bounds: Any, method: Method, kernel: Kernel, bandwidth: Any) -> Setup:
+def read_setup(
+    x: Any, bounds: Any, method: Method, kernel: Kernel, bandwidth: Any, mesh: Mesh | None = None
+) -> Setup:
     """Refuse bad input whose values are known, and turn the rest into flags."""
     if not isinstance(method, Method):
         raise TypeError(f"method must be an instance such as jk.LeaveOneOut(); got {method!r}.")
@@ -199,6 +218,7 @@ def read_setup(x: Any, bounds: Any, method: Method, kernel: Kernel, bandwidth: A
         frame.place(lower),
         frame.place(upper),
         bounded,
+        mesh,
     )
     bound = method.bind(sample, frame)
     return Setup(sample, frame, inside if bounded else None, design, bound, kernel, scale, code)

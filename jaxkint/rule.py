@@ -1,6 +1,7 @@
 """Weights with their replicates, and the one place where these become an error bar."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxkint.status import Flag, flag_if, spoil_invalid
 MAX_RELATIVE_ERROR = 0.1
 # The error of a rule that is exact but for rounding, in units of that same sum.
 _ROUNDINGS = 5
+_RUN = 64
 
 
 class Rule(eqx.Module):
@@ -61,11 +63,8 @@ class Rule(eqx.Module):
         """The weighted sum of `values` over its first axis, its standard error and its flags."""
         flat = values.reshape(len(values), -1)
         size = jnp.abs(flat)
-        # A zero density gives an infinite weight, which must add nothing where the value is 0.
-        infinite = jnp.isinf(self.weights)
-        weights = jnp.where(infinite, 0, self.weights)
-        unbounded = matmul(infinite.astype(weights.dtype), flat.real)
-        total = pairwise_dot(weights, flat)
+        weights = jnp.where(jnp.isinf(self.weights), 0, self.weights)
+        total, blowup = weighted_sum(self.weights, flat)
         mass = matmul(jnp.abs(weights), size)
 
         # Errors are squared relative to the mass, which keeps any unit clear of underflow.
@@ -75,14 +74,12 @@ class Rule(eqx.Module):
 
         code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
         code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)
-        code |= flag_if((mass == 0) & (unbounded == 0), Flag.UNSEEN)
-        code |= flag_if(unbounded != 0, Flag.DENOMINATOR)
+        code |= flag_if((mass == 0) & (blowup == 0), Flag.UNSEEN)
+        code |= flag_if(blowup != 0, Flag.DENOMINATOR)
         for flag, level in self.suspicion.items():
             code |= flag_if(matmul(level * jnp.abs(weights), size) > mass, flag)
 
-        blowup = jnp.where(unbounded == 0, 0, jnp.sign(unbounded) * jnp.inf)
-        blowup = jax.lax.stop_gradient(blowup)
-        value = spoil_invalid(total + blowup, code)
+        value = spoil_invalid(total, code)
         stderr = spoil_invalid(relative_error * unit * (mass > 0) + jnp.abs(blowup), code)
         shape = values.shape[1:]
         return value.reshape(shape), stderr.reshape(shape), code.reshape(shape)
@@ -112,10 +109,18 @@ def jackknife_bias(replicates: Numbers) -> Numbers:
     return replicates.sum(1) * (blocks - 1) / max(blocks, 1)
 
 
-def pairwise_dot(weights: Array, values: Array) -> Array:
-    """``weights @ values`` in short runs, as one long float32 run would lose several digits."""
-    run = 64
-    if len(weights) % run:
-        return matmul(weights, values)
-    runs = matmul(weights.reshape(-1, 1, run), values.reshape(-1, run, values.shape[1]))
-    return runs.sum((0, 1))
+def weighted_sum(weights: Array, values: Array) -> tuple[Array, Array]:
+    """``weights @ values`` for values ``(n, k)``, and the part of it that is infinite.
+
+    A zero density gives an infinite weight, which must add nothing where the value is zero.
+    """
+    infinite = jnp.isinf(weights)
+    unbounded = jax.lax.stop_gradient(matmul(infinite.astype(weights.dtype), values.real))
+    blowup = jnp.where(unbounded == 0, 0, jnp.sign(unbounded) * jnp.inf)
+    # Short runs, as one long float32 run would lose several digits.
+    run = math.gcd(len(weights), _RUN)
+    runs = matmul(
+        jnp.where(infinite, 0, weights).reshape(-1, 1, run),
+        values.reshape(-1, run, values.shape[1]),
+    )
+    return runs.sum((0, 1)) + blowup, blowup

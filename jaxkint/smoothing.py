@@ -6,13 +6,14 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.integrand import check_values
 from jaxkint.inputs.numbers import as_numbers, working_dtype
 from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import require_rows
-from jaxkint.inputs.sample import Frame, Sample, read_sample
+from jaxkint.inputs.sample import Frame, Sample, read_points, read_sample
 from jaxkint.kernels import Gaussian, Kernel, check_kernel
 from jaxkint.numerics import is_traced, namespace
 from jaxkint.sums.budget import metered
@@ -27,12 +28,13 @@ def kernel_sum(
     weights: Any = None,
     kernel: Kernel = Gaussian(),
     backend: str = "auto",
+    mesh: Mesh | None = None,
 ) -> Array:
     """``sum_j weights[j] * K_h(at[i] - x[j])`` for each i, in bounded memory.
 
     Parameters
     ----------
-    x, bandwidth, kernel
+    x, bandwidth, kernel, mesh
         As for `integrate`.
     at
         The m points to evaluate at, in the form of `x`. By default, `x` itself.
@@ -55,19 +57,15 @@ def kernel_sum(
     """
     sample = read_sample(x)
     if at is not None:
-        # A bare number, or one vector in several dimensions, is one point.
-        single = not hasattr(at, "keys") and np.ndim(as_numbers(at, "at")) < min(
-            sample.points.shape[1], 2
-        )
-        at = read_sample(
-            as_numbers(at, "at")[None] if single else at, "at", like=sample.form
-        ).points
+        at = read_points(at, "at", sample.form)[0]
     if weights is not None:
         weights = check_values(as_numbers(weights, "weights"), len(sample.points), "weights")
-    return _checked_sum(sample, bandwidth, at, weights, kernel, backend, leave_out=False)
+    return _checked_sum(sample, bandwidth, at, weights, kernel, backend, mesh, leave_out=False)
 
 
-def loo_density(x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian()) -> Array:
+def loo_density(
+    x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian(), mesh: Mesh | None = None
+) -> Array:
     """Equation (5) at each point: ``sum_{j != i} K_h(x[i] - x[j]) / (n - 1)``, shape ``(n,)``.
 
     Examples
@@ -80,7 +78,7 @@ def loo_density(x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian()) -> Array
     n, d = sample.points.shape
     require_rows(n, d, 2)
     weights = np.full(n, 1 / (n - 1), sample.dtype)
-    return _checked_sum(sample, bandwidth, None, weights, kernel, "auto", leave_out=True)
+    return _checked_sum(sample, bandwidth, None, weights, kernel, "auto", mesh, leave_out=True)
 
 
 def _checked_sum(
@@ -90,6 +88,7 @@ def _checked_sum(
     weights: Any,
     kernel: Kernel,
     backend: str,
+    mesh: Mesh | None,
     *,
     leave_out: bool,
 ) -> Array:
@@ -104,9 +103,11 @@ def _checked_sum(
     traced = is_traced((sample, at, weights, scale, kernel))
     per_volume = (1 / namespace(frame.unit).prod(frame.unit, keepdims=True)).astype(dtype)
     pairs = 0.0 if uses_grid(backend, kernel, m, n, len(scale)) else float(n) * m
-    with metered(pairs, "Use fewer points, or backend='grid' up to d = 3.", traced=traced):
+    with metered(
+        pairs, "Use fewer points, or backend='grid' up to d = 3.", traced=traced, mesh=mesh
+    ):
         points, scale = frame.place(sample.points), frame.measure(scale)
-        return _sum(kernel, points, scale, at, weights, per_volume, leave_out, backend)
+        return _sum(kernel, points, scale, at, weights, per_volume, leave_out, backend, mesh)
 
 
 @eqx.filter_jit
@@ -119,10 +120,13 @@ def _sum(
     per_volume: Array,
     leave_out: bool,
     backend: str,
+    mesh: Mesh | None,
 ) -> Array:
     z, widths = to_kernel_frame(scale, points)
     rows = None if at is None else to_kernel_frame(scale, at)[0]
-    total = kernel_operator(kernel, z, widths, at=rows, leave_out=leave_out, backend=backend)
+    total = kernel_operator(
+        kernel, z, widths, at=rows, leave_out=leave_out, backend=backend, mesh=mesh
+    )
     sums = total(weights.reshape(len(z), -1)) * (per_volume / volume(scale))
     valid = is_valid_scale(scale) & jnp.isfinite(points).all()
     valid &= jnp.isfinite(points if at is None else at).all(1, keepdims=True)

@@ -32,6 +32,9 @@ class Flag(enum.IntFlag):
     HEAVY_TAIL = enum.auto()
     IMPROPER = enum.auto()
     ROUGH_MASS = enum.auto()
+    UNREACHED = enum.auto()
+    SEARCH_EDGE = enum.auto()
+    QUADRATURE = enum.auto()
 
 
 INVALID = Flag.NOT_FINITE | Flag.DEGENERATE | Flag.TOO_FEW | Flag.BAD_BANDWIDTH | Flag.BAD_BOUNDS
@@ -55,6 +58,9 @@ _MESSAGES = {
     Flag.HEAVY_TAIL: "the function's tail looks too heavy for it to have a variance",
     Flag.IMPROPER: "the model is not normalised, so its evidence has an arbitrary constant",
     Flag.ROUGH_MASS: "the mass under the density could not be measured reliably",
+    Flag.UNREACHED: "the data do not reach enough of the region",
+    Flag.SEARCH_EDGE: "the best bandwidth lies at the edge of those searched",
+    Flag.QUADRATURE: "the quadrature's error is not small beside the terms",
 }
 
 

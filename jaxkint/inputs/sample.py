@@ -141,6 +141,17 @@ def read_sample(data: Any, what: str = "x", *, like: Form | None = None) -> Samp
     return Sample(points, form)
 
 
+def read_points(data: Any, what: str, like: Form) -> tuple[Numbers, bool]:
+    """Points ``(m, d)`` in a sample's form, and whether they were one bare point."""
+    if isinstance(data, Mapping) or is_table(data):
+        return read_sample(data, what, like=like).points, False
+    if like.labels and hasattr(data, "keys") and set(data.keys()) == set(like.labels):
+        data = [data[label] for label in like.labels]
+    array = as_numbers(data, what)
+    single = array.ndim < min(len(like.columns), 2)
+    return read_sample(array[None] if single else array, what, like=like).points, single
+
+
 def _select_like(data: Any, what: str, like: Form) -> Any:
     missing = [label for label in like.labels if label not in data]
     if missing:

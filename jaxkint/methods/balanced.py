@@ -75,7 +75,9 @@ class Balanced(Method):
         if design.bounded:
             sides = (design.lower - nodes.points, design.upper - nodes.points)
             mass, centre = box_moments(kernel, scale, nodes.factor, *sides, separable=chosen)
-        smooth = kernel_operator(kernel, z, widths, spreads=nodes.spreads, reused=True)
+        smooth = kernel_operator(
+            kernel, z, widths, spreads=nodes.spreads, reused=True, mesh=design.mesh
+        )
         mass *= nodes.factor**d
         if pooled:
             exact = kernel_operator(kernel, to_kernel_frame(scale, points)[0], widths, at=z)

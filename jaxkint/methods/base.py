@@ -1,6 +1,7 @@
 """What a method is: a way from a sample to a rule."""
 
 import abc
+from typing import ClassVar
 
 import equinox as eqx
 from jax import Array
@@ -17,6 +18,9 @@ TOLERATED_SHARE = 0.08
 
 class Method(eqx.Module):
     """A way to weight the points of a sample."""
+
+    #: Whether the kernel and the bandwidth matter to it.
+    smooths: ClassVar[bool] = True
 
     @abc.abstractmethod
     def rule(

@@ -1,6 +1,6 @@
 """The two estimators that know the density: plain Monte Carlo and importance sampling."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import Array
 
 from jaxkint.design import BLOCKS, Design, find_distinct, kept_rows
 from jaxkint.inputs.integrand import map_over_points
-from jaxkint.inputs.numbers import as_numbers
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
 from jaxkint.methods.base import Method
@@ -24,6 +23,8 @@ _UNEVEN_SCORE = 5.0
 
 class MonteCarlo(Method):
     """The mean of φ times the volume of the bounds, for points drawn uniformly within them."""
+
+    smooths: ClassVar[bool] = False
 
     def min_points(self, d: int) -> int:
         return 2
@@ -55,15 +56,13 @@ class ImportanceSampling(Method):
     """
 
     density: Any
+    smooths: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_density(self.density)
 
     def bind(self, sample: Sample, frame: Frame) -> Method:
-        log_density = log_density_at(self.density, sample)
-        if not is_traced(log_density) and not (log_density > -np.inf).all():
-            row = int(np.argmin(log_density > -np.inf))
-            raise ValueError(f"The density is zero or NaN at row {row} of x, so x is not from it.")
+        log_density = log_density_at(self.density, sample, of_sample=True)
         xp = namespace(log_density, frame.unit)
         return _KnownDensity(xp.exp(-log_density - xp.log(frame.unit).sum()).astype(frame.dtype))
 
@@ -96,10 +95,20 @@ def check_density(density: Any) -> None:
         )
 
 
-def log_density_at(density: Any, sample: Sample) -> Any:
-    """Shape ``(n,)``. A distribution of one coordinate applies to each independently."""
+def log_density_at(density: Any, sample: Sample, *, of_sample: bool = False) -> Any:
+    """Shape ``(n,)``. A distribution of one coordinate applies to each independently.
+
+    With `of_sample`, known points that the density rules out are refused.
+    """
     values = map_over_points(lambda point: jnp.sum(density.log_prob(point)), sample, "log_prob")
-    return as_numbers(values, "log_prob")
+    if is_traced(values) or not of_sample:
+        return values
+    possible = np.asarray(values) > -np.inf
+    if not possible.all():
+        raise ValueError(
+            f"The density is zero or NaN at row {possible.argmin()} of x, so x is not from it."
+        )
+    return np.asarray(values)
 
 
 def _mean_rule(design: Design, used: Array, terms: Array, blocks: int) -> Rule:

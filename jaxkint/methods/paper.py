@@ -9,6 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
@@ -60,6 +61,7 @@ class Neighbourhoods(eqx.Module):
     z: Array
     widths: Array
     kept: Array
+    mesh: Mesh | None = eqx.field(static=True)
 
     @property
     def sizes(self) -> Array:
@@ -70,7 +72,9 @@ class Neighbourhoods(eqx.Module):
         return self.kernel(jnp.zeros_like(self.z[0]))
 
     def sums(self, kernel: Kernel | None = None, columns: Array | None = None) -> Array:
-        total = kernel_operator(kernel or self.kernel, self.z, self.widths, leave_out=True)
+        total = kernel_operator(
+            kernel or self.kernel, self.z, self.widths, leave_out=True, mesh=self.mesh
+        )
         return total(self.kept if columns is None else columns)
 
 
@@ -133,12 +137,12 @@ class DensityMethod(Method):
         z, widths = to_kernel_frame(scale, points)
         distinct = find_distinct(points, present)
         kept = (kept_rows(distinct.blocks(distinct.index), blocks) & present[:, None]).astype(dtype)
-        near = Neighbourhoods(kernel, z, widths, kept)
+        near = Neighbourhoods(kernel, z, widths, kept, design.mesh)
         sums = near.sums()
         columns = jnp.where(design.inside[:, None], self.weights(near, sums, volume(scale)), 0)
 
         # One wider sum gives the smoothing bias, and the neighbours' centre.
-        wide = Neighbourhoods(kernel, z, _WIDER * widths, kept[:, :1])
+        wide = Neighbourhoods(kernel, z, _WIDER * widths, kept[:, :1], design.mesh)
         moments = wide.sums(columns=wide.kept * jnp.concatenate([wide.kept, z], axis=1))
         wider = self.weights(wide, moments[:, :1], volume(scale) * _WIDER**d)
         offset = (safe_divide(moments[:, 1:], moments[:, :1]) - z) / wide.widths

@@ -15,6 +15,10 @@ _DOMINANT_SHARE = 0.08
 _MIN_TAIL = 5
 # An event seen in fewer draws than this has no reliable error bar.
 _MIN_EVENTS = 8
+# The more the weights remove, the more of what is left comes from tails that few draws visit,
+# and which the jackknife sees in part. So the bar grows with the gain, as coverage requires.
+_GAINS_WIDENED = (5.0, 500.0)
+_WIDENING_PER_DECADE = 0.5
 # In draws: the finest probability that a sample resolves.
 _RESOLUTION = 0.5
 # A quantile's error is read off over at least this many draws on each side.
@@ -42,7 +46,10 @@ def mean(rule: Rule, values: Numbers) -> tuple[Numbers, Numbers, Numbers]:
     # An event cannot be resolved more finely than one draw, however well the rest is known.
     is_event = xp.all((flat == ordered[0]) | (flat == ordered[-1]), axis=0)
     floor = (rounding + is_event * _RESOLUTION / len(flat)) * (ordered[0] < ordered[-1])
-    stderr = unit * safe_sqrt(rule.squared_error(centred / unit) + floor**2)
+    error = safe_sqrt(rule.squared_error(centred / unit))
+    plain = safe_sqrt(matmul(rule.weights, abs((flat - value) / unit) ** 2) / len(flat))
+    decades = xp.log10(xp.clip(safe_divide(plain, error), *_GAINS_WIDENED) / _GAINS_WIDENED[0])
+    stderr = unit * safe_sqrt((error * (1 + _WIDENING_PER_DECADE * decades)) ** 2 + floor**2)
 
     events = xp.sum(centred != 0, axis=0)
     code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)
@@ -75,7 +82,9 @@ def quantile(rule: Rule, values: Numbers, levels: Numbers) -> tuple[Numbers, Num
 
     def one(level: Any) -> tuple[Numbers, ...]:
         value = at(level)
-        error = safe_sqrt(rule.squared_error((flat <= value).astype(flat.dtype)) + (_RESOLUTION / n) ** 2)
+        error = safe_sqrt(
+            rule.squared_error((flat <= value).astype(flat.dtype)) + (_RESOLUTION / n) ** 2
+        )
         window = xp.maximum(2 * error, _QUANTILE_WINDOW / n)
         stderr = (at(level + window) - at(level - window)) * error / (2 * window)
         code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)

@@ -25,7 +25,9 @@ _REFINEMENTS = 2
 _RUNS = 32
 # Between two modes the draws thin to this share of the lower peak: 4.5 deviations apart.
 _MAX_VALLEY = 0.17
-_VALLEY_BY_CHANCE = 1e-6
+_VALLEY_BY_CHANCE = 0.01
+# The draws that face a valley, this many on each side, lie lower than their side's median.
+_FACING = 4
 # The density falls away from the centre of a real mode, but not from a clump in a tail.
 _MAX_RADIAL_CORRELATION = -0.3
 _NEGLIGIBLE_MEMBERSHIP = 1e-6
@@ -191,7 +193,7 @@ def _find_valley(points: np.ndarray, log_density: np.ndarray) -> np.ndarray | No
             if min(side.sum(), (~side).sum()) < least:
                 break
             halves = (side, ~side)
-            if _has_valley(values, cut) and all(
+            if _has_valley(values, cut, log_density) and all(
                 _is_peak(points[s], log_density[s]) for s in halves
             ):
                 return side
@@ -231,7 +233,14 @@ def _best_cuts(projections: np.ndarray, least: int) -> tuple[np.ndarray, np.ndar
     return (ordered[last, columns] + ordered[last + 1, columns]) / 2, gains.max(0)
 
 
-def _has_valley(values: np.ndarray, cut: float) -> bool:
+def _has_valley(values: np.ndarray, cut: float, log_density: np.ndarray) -> bool:
+    descents = []
+    for side in (values <= cut, values > cut):
+        facing = np.argsort(np.abs(values[side] - cut))[:_FACING]
+        descents.append(np.median(log_density[side]) - log_density[side][facing].mean())
+    # Of two nested modes, cut by density, only the inner one descends.
+    if min(descents) < 0 and not np.array_equal(values, log_density):
+        return False
     sides = [values[values <= cut], values[values > cut]]
     widths = np.array([np.subtract(*np.quantile(side, [0.75, 0.25])) for side in sides])
     if not widths.all():
@@ -239,7 +248,9 @@ def _has_valley(values: np.ndarray, cut: float) -> bool:
     peak = min(len(side) / 2 / width for side, width in zip(sides, widths, strict=True))
     low, high = min(cut - widths[0] / 4, sides[0].max()), max(cut + widths[1] / 4, sides[1].min())
     found, expected = np.sum((values > low) & (values < high)), peak * (high - low)
-    return bool(found < _MAX_VALLEY * expected and special.pdtr(found, expected) < _VALLEY_BY_CHANCE)
+    return bool(
+        found < _MAX_VALLEY * expected and special.pdtr(found, expected) < _VALLEY_BY_CHANCE
+    )
 
 
 def radial_correlation(points: np.ndarray, log_density: np.ndarray) -> float:

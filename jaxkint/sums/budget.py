@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxkint.numerics import pad_rows, padded_size
@@ -24,16 +25,22 @@ _MIN_ROWS_PER_STEP = 16384
 _open_bars: list[tqdm] = []
 
 
-@contextlib.contextmanager
-def metered(pairs: float, remedy: str, *, traced: bool) -> Iterator[None]:
-    """Refuse a call of too many `pairs`, or show one bar for all the sums made inside."""
+def require_feasible(pairs: float, remedy: str, mesh: Mesh | None) -> None:
+    """Refuse a call of more kernel evaluations than the limit."""
     limit = MAX_PAIRS_ON_CPU if jax.default_backend() == "cpu" else MAX_PAIRS_ON_ACCELERATOR
+    limit *= 1 if mesh is None else mesh.size
     if pairs > limit:
         raise ValueError(
             f"This call needs {pairs:.1e} kernel evaluations and the limit on this device is "
             f"{limit:.0e}. {remedy}"
         )
-    if traced or pairs < MIN_PAIRS_FOR_BAR:
+
+
+@contextlib.contextmanager
+def metered(pairs: float, remedy: str, *, traced: bool, mesh: Mesh | None = None) -> Iterator[None]:
+    """Refuse a call of too many `pairs`, or show one bar for all the sums made inside."""
+    require_feasible(pairs, remedy, mesh)
+    if traced or mesh is not None or pairs < MIN_PAIRS_FOR_BAR:
         yield
         return
     with tqdm(total=pairs, desc="kernel sums", unit="pair", unit_scale=True, leave=False) as bar:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import matmul
 from jaxkint.sums import grid
 from jaxkint.sums.budget import in_steps
 from jaxkint.sums.exact import Rows, exact_sum, kernel_matrix
+from jaxkint.sums.sharded import across_devices
 
 BACKENDS = ("auto", "exact", "grid")
 # A matrix that is applied repeatedly is stored up to this many entries (256 MB in float32).
@@ -44,6 +46,7 @@ def kernel_operator(
     spreads: Array | None = None,
     reused: bool = False,
     backend: str = "auto",
+    mesh: Mesh | None = None,
 ) -> Operator:
     """The map from weights ``(n, c)`` to ``sum_j w_j K((at_i - x_j) / width_i)``, ``(m, c)``.
 
@@ -63,6 +66,8 @@ def kernel_operator(
         Shape ``(n,)``, for sources that are cells: the variance of their points along an axis.
     reused
         Whether the operator will be applied many times.
+    mesh
+        Devices that share out the rows of an exact sum.
     """
     points = sources if at is None else at
     (m, d), n = points.shape, len(sources)
@@ -74,6 +79,10 @@ def kernel_operator(
         return lambda weights: grid.grid_sum(kernel, rows, sources, weights)
     elif reused and m * n <= MAX_STORED_PAIRS:
         matrix = kernel_matrix(kernel, rows, sources)
+    elif mesh is not None:
+        return lambda weights: across_devices(
+            lambda block, *shared: exact_sum(kernel, block, *shared), mesh, rows, sources, weights
+        )
     else:
         return lambda weights: in_steps(
             lambda block: exact_sum(kernel, block, sources, weights), rows, n

@@ -1,0 +1,134 @@
+"""A million points: the default integral, one grid sum, and a large posterior."""
+
+import argparse
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import ndimage, special, stats
+
+import jaxkint as jk
+from benchmarks.harness import peak_gigabytes, rmse, show, show_machine, timed, warm
+from benchmarks.integrals import problems
+
+MILLION = 1_000_000
+BANDWIDTH = 0.1
+CHECKED_ROWS = 2000
+
+
+def million_point_integral():
+    problem = problems(2)["Gaussian, bump"]
+    x = problem.draw(np.random.default_rng(0), MILLION)
+    return float(jk.integrate(problem.phi(x), x).stderr)
+
+
+def integral(replicates=3):
+    gigabytes = peak_gigabytes("benchmarks.scale", "million_point_integral")
+    rows = []
+    cases = [(2, "Gaussian, bump", 100_000)] + [
+        (d, name, MILLION)
+        for d, name in [
+            (2, "Gaussian, bump"),
+            (2, "heavy-tailed, peak"),
+            (2, "clustered, two bumps"),
+            (2, "box: Markov, Gaussian"),
+            (1, "Gaussian, bump"),
+            (3, "Gaussian, bump"),
+        ]
+    ]
+    for d, name, n in cases:
+        problem, runs = problems(d)[name], []
+        for seed in range(replicates):
+            x = problem.draw(np.random.default_rng(seed), n)
+            values = problem.phi(x)
+            result, seconds = timed(
+                lambda v, x, p=problem: jk.integrate(v, x, bounds=p.bounds), values, x
+            )
+            # The standard error that importance sampling would have on independent points.
+            baseline = np.std(values / problem.density(x)) / np.sqrt(n)
+            runs.append([float(result.value) - problem.truth, result.stderr, baseline, seconds])
+        error, stderr, baseline, seconds = np.transpose(runs)
+        rows.append(
+            {
+                "problem": name,
+                "d": d,
+                "n": n,
+                "seconds": seconds.min(),
+                "gain": baseline.mean() / rmse(error),
+                "stderr / RMSE": stderr.mean() / rmse(error),
+            }
+        )
+    show("The default integral with its error bar", rows)
+    x = np.random.default_rng(0).normal(size=(2, 25_000))
+    print(f"\nPeak memory at a million points, d = 2: {gigabytes:.2f} GB")
+    print(f"scipy.stats.gaussian_kde at 25,000 points: {timed(stats.gaussian_kde(x), x)[1]:.1f} s")
+
+
+def finufft_sum(x, tolerance):
+    import finufft
+
+    period = np.ptp(x, axis=0).max() + 6 * BANDWIDTH
+    modes = 2 * int(np.sqrt(-2 * np.log(tolerance)) / BANDWIDTH * period / (2 * np.pi) + 1)
+    angles = np.ascontiguousarray(x.T * np.float32(2 * np.pi / period))
+    plan = finufft.Plan(1, (modes, modes), eps=tolerance, dtype="complex64")
+    plan.setpts(*angles)
+    decay = np.exp(
+        -((np.arange(-modes // 2, modes // 2) * 2 * np.pi * BANDWIDTH / period) ** 2) / 2
+    )
+    spectrum = plan.execute(np.ones(len(x), np.complex64)) * np.outer(decay, decay) / period**2
+    return plan.execute_adjoint(spectrum.astype(np.complex64)).real
+
+
+def kdepy_sum(x, nodes):
+    from KDEpy import FFTKDE
+
+    grid, density = FFTKDE(bw=BANDWIDTH).fit(x).evaluate(nodes)
+    places = (x - grid[0]) / (grid[-1] - grid[0]) * (nodes - 1)
+    return len(x) * ndimage.map_coordinates(density.reshape(nodes, nodes), places.T, order=1)
+
+
+def grid():
+    x = np.random.default_rng(0).normal(size=(MILLION, 2)).astype(np.float32)
+    exact = np.asarray(jk.kernel_sum(x, BANDWIDTH, at=x[:CHECKED_ROWS], backend="exact"))
+    jobs = {"jaxkint": lambda: jk.kernel_sum(x, BANDWIDTH, backend="grid")}
+    jobs |= {f"FINUFFT, tolerance {t:g}": lambda t=t: finufft_sum(x, t) for t in (1e-3, 1e-4, 1e-5)}
+    jobs |= {f"KDEpy, {m} nodes": lambda m=m: kdepy_sum(x, m) for m in (512, 1024, 2048)}
+    rows = [
+        {
+            "by": name,
+            "ms": 1e3 * warm(job),
+            "relative error": np.linalg.norm(job()[:CHECKED_ROWS] - exact) / np.linalg.norm(exact),
+        }
+        for name, job in jobs.items()
+    ]
+    show("One sum at a million points, d = 2", rows)
+
+
+def posterior():
+    def job(x):
+        fitted = jk.from_draws(x, lambda p: jnp.sum(3 * p - jnp.exp(p)))
+        return fitted.summary()["mean"].to_numpy(), fitted.log_evidence().value
+
+    rows = []
+    for n, d in ((10_000, 2), (100_000, 2), (10_000, 10), (100_000, 10), (100_000, 100)):
+        x = np.log(np.random.default_rng(0).gamma(3, size=(n, d)))
+        (means, evidence), seconds = timed(job, x)
+        gain = rmse(x.mean(0) - special.digamma(3)) / rmse(means - special.digamma(3))
+        rows.append(
+            {
+                "draws": n,
+                "d": d,
+                "seconds": seconds,
+                "gain for means": gain,
+                "evidence error": evidence - d * np.log(2),
+            }
+        )
+    show("from_draws, summary and log_evidence, compilation included", rows)
+
+
+if __name__ == "__main__":
+    parts = {"integral": integral, "grid": grid, "posterior": posterior}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    part = parts[parser.parse_args().part]
+    show_machine()
+    part()

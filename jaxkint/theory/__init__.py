@@ -1,0 +1,1 @@
+"""The theorem at work: its terms, its bounds, bandwidth choice and replicated studies."""

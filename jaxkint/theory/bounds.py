@@ -1,0 +1,90 @@
+"""The paper's probability bounds, as functions.
+
+Hoeffding's bound and equation (3) are complete. Theorem 1 and its lemmas hold up to constants
+that depend on δ, the class, the kernel and the density, and that the paper leaves unknown. The
+``*_shape`` functions give only how those bounds change with n and h: they are not error bars.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxkint.inputs.numbers import as_numbers, require_finite
+from jaxkint.numerics import is_traced, matmul
+
+_SIGNS_AT_ONCE = 1 << 22
+
+
+def _positive(**arguments: Any) -> list[Array]:
+    arrays = {name: as_numbers(value, name) for name, value in arguments.items()}
+    for name, array in arrays.items():
+        limit = 1 if name == "delta" else np.inf
+        if not is_traced(array) and not np.all((array > 0) & (array < limit)):
+            raise ValueError(f"{name} must lie between 0 and {limit}; got {arguments[name]!r}.")
+    return [jnp.asarray(array) for array in arrays.values()]
+
+
+def hoeffding(n: ArrayLike, supremum: ArrayLike, delta: ArrayLike = 0.05) -> Array:
+    """With probability 1 - `delta`, a mean of n terms within ±`supremum` errs by at most this.
+
+    For an integral by plain Monte Carlo, each term is φ times the volume of the domain.
+    """
+    n, supremum, delta = _positive(n=n, supremum=supremum, delta=delta)
+    return supremum * jnp.sqrt(2 * jnp.log(2 / delta) / n)
+
+
+def rademacher_average(key: Array, values: Any, draws: int = 1000) -> Array:
+    """The mean over random signs of the largest ``|mean(signs * column)|`` of `values` (n, k)."""
+    table = as_numbers(values, "values")
+    require_finite(table, "values")
+    table = jnp.asarray(table).reshape(len(table), -1)
+
+    def largest(key: Array) -> Array:
+        return jnp.abs(matmul(jax.random.rademacher(key, (len(table),), table.dtype), table)).max()
+
+    batch = max(1, min(draws, _SIGNS_AT_ONCE // len(table)))
+    return lax.map(largest, jax.random.split(key, draws), batch_size=batch).mean() / len(table)
+
+
+def rademacher(key: Array, values: Any, supremum: ArrayLike, delta: ArrayLike = 0.05) -> Array:
+    """Equation (3), for a class whose terms on one sample are the columns of `values` (n, k).
+
+    The expected Rademacher average is estimated by this sample's own.
+    """
+    return 2 * rademacher_average(key, values) + hoeffding(len(values), supremum, delta)
+
+
+def theorem_shape(n: ArrayLike, h: ArrayLike, d: int, beta: ArrayLike) -> Array:
+    """Theorem 1, for the whole error: ``h^β + |log h^(d/2)| / (n h^d)``."""
+    n, h, beta = _positive(n=n, h=h, beta=beta)
+    return h**beta + _log_factor(h, d) / (n * h**d)
+
+
+def bias_shape(h: ArrayLike, beta: ArrayLike) -> Array:
+    """Lemma 1, for B: ``h^β``."""
+    h, beta = _positive(h=h, beta=beta)
+    return h**beta
+
+
+def empirical_process_shape(n: ArrayLike, h: ArrayLike, beta: ArrayLike) -> Array:
+    """Lemma 2, for M: ``h^β / √n``."""
+    return bias_shape(h, beta) / jnp.sqrt(_positive(n=n)[0])
+
+
+def degenerate_shape(n: ArrayLike, h: ArrayLike, d: int) -> Array:
+    """Lemma 3, for W, as h tends to zero: ``|log h^(d/2)| / ((n - 1) h^(d/2))``."""
+    n, h = _positive(n=n, h=h)
+    return _log_factor(h, d) / ((n - 1) * h ** (d / 2))
+
+
+def remainder_shape(n: ArrayLike, h: ArrayLike, d: int, beta: ArrayLike) -> Array:
+    """Lemma 4, for R, as h tends to zero: ``|log h^(d/2)| / (n h^d) + h^(2β)``."""
+    return theorem_shape(n, h, d, 2 * _positive(beta=beta)[0])
+
+
+def _log_factor(h: Array, d: int) -> Array:
+    return jnp.abs(d / 2 * jnp.log(h))

@@ -1,0 +1,143 @@
+"""The integrals that the decomposition needs, by deterministic quadrature."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkint.bandwidth.rules import column_spread
+from jaxkint.bandwidth.scale import as_matrix
+from jaxkint.kernels import Kernel, ProductKernel
+from jaxkint.numerics import matmul
+from jaxkint.rule import weighted_sum
+from jaxkint.theory.panels import Axis, contract_rows, grid_points, transform_axes
+from jaxkint.theory.rays import convolve_along_rays
+
+#: By dimension, the panels of 16 nodes along each axis.
+PANELS = {1: 96, 2: 24, 3: 8, 4: 3}
+# Along rays every node of the grid needs a convolution of its own, so the grid is coarser.
+_PANELS_ALONG_RAYS = {1: 96, 2: 9, 3: 3, 4: 1}
+_NODES_PER_PIECE = 24
+# The integral over x of K_h * f is taken on about this many panels, to resolve its edges.
+_OUTER_PANELS = 192
+# An infinite side is cut at this multiple of the distance to the furthest point.
+_EXTENT = 3.0
+_EVEN_SPREADS = 2.0
+
+Box = tuple[Array, Array]
+
+
+class Convolutions(NamedTuple):
+    """With g = φ / f, for k integrands."""
+
+    integral: Array  # (k,), of φ
+    expected: Array  # (k,), of g (K_h * f)
+    smoothed_density: Array  # (n,), K_h * f at the sample
+    smoothed_ratio: Array  # (n, k), K_h * g at the sample
+
+
+def convolutions(
+    evaluate: Callable[[Array], tuple[Array, Array]],
+    density: Callable[[Array], Array],
+    points: Array,
+    kernel: Kernel,
+    scale: Array,
+    support: Box,
+    density_support: Box,
+    fineness: float,
+) -> Convolutions:
+    """`evaluate` gives φ and g, ``(m, k)`` each. `fineness` scales every number of nodes."""
+    d = points.shape[1]
+    separable = isinstance(kernel, ProductKernel) and scale.ndim == 1
+    panels = max(1, round(fineness * (PANELS if separable else _PANELS_ALONG_RAYS)[d]))
+    extent = 1 + (_EXTENT - 1) * fineness
+    axes, wide_axes, (nodes, weights), wide_nodes = _grids(
+        points, kernel, scale, support, density_support, panels, extent
+    )
+    phi, ratio = evaluate(nodes)
+    if separable:
+        product = cast(ProductKernel, kernel)
+        count = round(fineness * _NODES_PER_PIECE)
+        return _separable(
+            axes, wide_axes, weights, phi, ratio, density(wide_nodes), points, product, scale, count
+        )
+
+    def convolve(function: Callable, at: Array, some_axes: list[Axis]) -> Array:
+        box = tuple(jnp.stack([axis.edges[end] for axis in some_axes]) for end in (0, -1))
+        return convolve_along_rays(
+            function, kernel, as_matrix(scale), at, (box[0], box[1]), fineness
+        )
+
+    smoothed = convolve(lambda y: density(y)[:, None], jnp.concatenate([points, nodes]), wide_axes)[
+        :, 0
+    ]
+    return Convolutions(
+        matmul(weights, phi),
+        matmul(weights * smoothed[len(points) :], ratio),
+        smoothed[: len(points)],
+        convolve(lambda y: evaluate(y)[1], points, axes),
+    )
+
+
+@eqx.filter_jit
+def _grids(
+    points: Array,
+    kernel: Kernel,
+    scale: Array,
+    support: Box,
+    density_support: Box,
+    panels: int,
+    extent: float,
+) -> tuple[list[Axis], list[Axis], tuple[Array, Array], Array]:
+    """One grid over φ's support, and one a kernel wider for the density."""
+    points, scale = lax.stop_gradient((points, scale))
+    centre = jnp.median(points, axis=0)
+    spread = _EVEN_SPREADS * column_spread(points, jnp.ones(len(points), bool))
+    far = extent * jnp.maximum(jnp.abs(points - centre).max(0), _EVEN_SPREADS * spread)
+    lower = jnp.maximum(support[0], density_support[0])
+    upper = jnp.minimum(support[1], density_support[1])
+    lower = jnp.where(jnp.isinf(lower), jnp.minimum(centre, upper) - far, lower)
+    upper = jnp.where(jnp.isinf(upper), jnp.maximum(centre, lower) + far, upper)
+    reach = kernel.reach * jnp.abs(as_matrix(scale)).sum(1)
+    wide = (
+        jnp.maximum(lower - reach, density_support[0]),
+        jnp.minimum(upper + reach, density_support[1]),
+    )
+    axes, wide_axes = (
+        [Axis.between(low[k], high[k], centre[k], spread[k], panels) for k in range(len(centre))]
+        for low, high in ((lower, upper), wide)
+    )
+    return axes, wide_axes, grid_points(axes), grid_points(wide_axes)[0]
+
+
+@eqx.filter_jit
+def _separable(
+    axes: list[Axis],
+    wide_axes: list[Axis],
+    weights: Array,
+    phi: Array,
+    ratio: Array,
+    density: Array,
+    points: Array,
+    kernel: ProductKernel,
+    widths: Array,
+    count: int,
+) -> Convolutions:
+    def at_sample(some_axes: list[Axis], values: Array) -> Array:
+        rows = zip(some_axes, widths, points.T, strict=True)
+        return contract_rows(values, [axis.smoother(kernel, h, x, count) for axis, h, x in rows])
+
+    def pairing(axis: Axis, wide_axis: Axis, width: Array) -> Array:
+        nodes, outer = axis.rule(-(-_OUTER_PANELS // (len(axis.edges) - 1)))
+        weighted = axis.functional(nodes[:, None], outer[:, None])
+        return matmul(weighted.T, wide_axis.smoother(kernel, width, nodes, count))
+
+    paired = transform_axes(density, list(map(pairing, axes, wide_axes, widths)))
+    return Convolutions(
+        weighted_sum(weights, phi)[0],
+        weighted_sum(paired, ratio)[0],
+        at_sample(wide_axes, density[:, None])[:, 0],
+        at_sample(axes, ratio),
+    )

@@ -1,0 +1,226 @@
+"""The error of equation (4), split into the four terms of the proof of Theorem 1."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkint.bandwidth.scale import to_kernel_frame, volume
+from jaxkint.inputs.integrand import map_over_points, read_values
+from jaxkint.inputs.options import read_bounds
+from jaxkint.inputs.sample import Sample
+from jaxkint.kernels import Gaussian, Kernel
+from jaxkint.methods.baselines import check_density, log_density_at
+from jaxkint.methods.paper import LeaveOneOut
+from jaxkint.numerics import is_traced, safe_divide
+from jaxkint.quadrature import read_setup
+from jaxkint.rule import weighted_sum
+from jaxkint.status import Flag, Status, flag_if, spoil_invalid
+from jaxkint.sums.budget import metered
+from jaxkint.sums.operator import kernel_operator
+from jaxkint.theory.convolutions import PANELS, Convolutions, convolutions
+
+TERMS = ("M", "W", "B", "R")
+# The quadrature's error is its gap to a rule with this share of the nodes.
+_COARSE = 2 / 3
+_ROUNDINGS = 4
+# That error is flagged beyond this share of the largest term.
+_MAX_QUADRATURE_SHARE = 0.01
+
+
+class Decomposition(eqx.Module):
+    """``M + W + B + R == error``, each shaped like φ's value. Below, g is φ / f.
+
+    Attributes
+    ----------
+    M
+        The centred mean ``2 mean(g) - T - S - 2 B``.
+    W
+        *Minus* the degenerate part of U, ``-(U - T - S + E[U])``. The paper prints a plus, with
+        which the terms do not add up.
+    B
+        The smoothing bias ``integral - E[U]``, equation (7).
+    R
+        The remainder, equation (8).
+    U, T, S
+        The U-statistic and its two projections.
+    error, estimate, integral
+        Equation (4) minus the true integral, and those two.
+    quadrature_error
+        The most that any of these moved from a coarser quadrature, plus rounding.
+    """
+
+    M: Array
+    W: Array
+    B: Array
+    R: Array
+    U: Array
+    T: Array
+    S: Array
+    error: Array
+    estimate: Array
+    integral: Array
+    quadrature_error: Array
+    status: Status
+
+    @property
+    def ok(self) -> Array:
+        """True where no flag is raised."""
+        return self.status.code == 0
+
+    def __repr__(self) -> str:
+        if is_traced(self):
+            return "Decomposition(traced)"
+        names = (*TERMS, "error", "quadrature_error")
+        shown = (
+            np.array2string(
+                np.asarray(getattr(self, name)), formatter={"all": "{:.3g}".format}, threshold=8
+            )
+            for name in names
+        )
+        return f"Decomposition({', '.join(map('{}={}'.format, names, shown))}, {self.status})"
+
+
+def decompose(
+    phi: Any,
+    x: Any,
+    density: Any,
+    bandwidth: Any,
+    *,
+    support: Any,
+    kernel: Kernel = Gaussian(),
+    refine: float = 1.0,
+) -> Decomposition:
+    """The terms of the error of equation (4), each from its own definition.
+
+    Parameters
+    ----------
+    phi
+        A JAX function of one point. For a class Φ, one that returns an array, or a list of them.
+    x
+        A sample from `density`, in up to 4 dimensions.
+    density
+        A numpyro distribution, or anything with its ``log_prob``.
+    bandwidth, kernel
+        As for `integrate`.
+    support
+        ``(lower, upper)``: φ is taken as zero outside. Sides may be infinite, and ``None`` is
+        all of space. The quadrature is exact for jumps at these sides and at the density's own.
+    refine
+        Multiplies the quadrature's nodes along each axis, for a φ that is rough inside.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, numpyro.distributions as dist, jaxkint as jk
+    >>> x = dist.Normal().sample(jax.random.key(0), (500,))
+    >>> terms = jk.decompose(jnp.cos, x, dist.Normal(), 0.3, support=(-1, 1))
+    >>> bool(abs(terms.M + terms.W + terms.B + terms.R - terms.error) < 1e-5)
+    True
+    """
+    check_density(density)
+    phi = as_one_function(phi)
+    if bandwidth is None or not refine > 0:
+        raise ValueError("decompose needs a bandwidth, and a positive refine.")
+    setup = read_setup(x, support, LeaveOneOut(), kernel, bandwidth)
+    sample, dtype = setup.sample, setup.sample.dtype
+    n, d = sample.points.shape
+    if d not in PANELS:
+        raise ValueError(f"decompose works in up to {max(PANELS)} dimensions; x has {d}.")
+    values = read_values(phi, sample, "phi", setup.inside)
+    log_density = log_density_at(density, sample, of_sample=True)
+
+    def density_at(points: Array) -> Array:
+        return jnp.exp(
+            jnp.nan_to_num(log_density_at(density, Sample(points, sample.form)), nan=-jnp.inf)
+        )
+
+    def phi_and_ratio(points: Array) -> tuple[Array, Array]:
+        at = jnp.reshape(
+            map_over_points(phi, Sample(points, sample.form), "phi"), (len(points), -1)
+        )
+        return at, safe_divide(at, density_at(points)[:, None])
+
+    points, scale = jnp.asarray(sample.points, dtype), jnp.asarray(setup.scale, dtype)
+    box, density_box = (
+        (
+            jnp.zeros(d, dtype) + jnp.asarray(lower, dtype),
+            jnp.zeros(d, dtype) + jnp.asarray(upper, dtype),
+        )
+        for lower, upper in (read_bounds(support, sample.form, "support"), support_of(density))
+    )
+    fine, coarse = (
+        convolutions(phi_and_ratio, density_at, points, kernel, scale, box, density_box, fineness)
+        for fineness in (refine, refine * _COARSE)
+    )
+    with metered(float(n) ** 2, "Use fewer points.", traced=is_traced((points, scale, values))):
+        fields = _terms(points, values, log_density, kernel, scale, fine, coarse, setup.code)
+    status = Status(fields.pop("code"))
+    status.warn()
+    return Decomposition(**fields, status=status)
+
+
+def as_one_function(phi: Any) -> Callable:
+    """A class given as several functions becomes one that stacks their values."""
+    members = list(phi.values()) if isinstance(phi, Mapping) else phi
+    if isinstance(members, list | tuple) and members and all(map(callable, members)):
+        return lambda point: jnp.stack([member(point) for member in members])
+    if not callable(phi):
+        raise TypeError("phi must be a function here, as it is also needed between the points.")
+    return phi
+
+
+def support_of(density: Any) -> tuple[Any, Any]:
+    """The box outside which a numpyro distribution is zero, as far as it says."""
+    support = getattr(density, "support", None)
+    while hasattr(support, "base_constraint"):
+        support = getattr(support, "base_constraint", None)
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+
+
+@eqx.filter_jit
+def _terms(
+    points: Array,
+    values: Array,
+    log_density: Array,
+    kernel: Kernel,
+    scale: Array,
+    fine: Convolutions,
+    coarse: Convolutions,
+    code: Array,
+) -> dict[str, Array]:
+    n, f = len(points), jnp.exp(log_density)
+    phi = values.reshape(n, -1)
+    total = kernel_operator(
+        kernel, *to_kernel_frame(scale, points), leave_out=True, backend="exact"
+    )
+    estimated = total(jnp.ones_like(phi[:, :1], points.dtype))[:, 0] / ((n - 1) * volume(scale))
+    weights = jnp.where(estimated == 0, jnp.inf, safe_divide(1 / n, estimated))
+    ratio = safe_divide(phi, f[:, None])
+
+    def from_quadrature(known: Convolutions) -> dict[str, Array]:
+        U = jnp.mean(ratio * safe_divide(estimated, f)[:, None], axis=0)
+        T = jnp.mean(ratio * safe_divide(known.smoothed_density, f)[:, None], axis=0)
+        S = jnp.mean(known.smoothed_ratio, axis=0)
+        B = known.integral - known.expected
+        M = 2 * jnp.mean(ratio, axis=0) - T - S - 2 * B
+        W = -(U - T - S + known.expected)
+        return {"M": M, "W": W, "B": B, "U": U, "T": T, "S": S, "integral": known.integral}
+
+    fields, rough = from_quadrature(fine), from_quadrature(coarse)
+    gap = jnp.max(jnp.stack([jnp.abs(fields[name] - rough[name]) for name in fields]), axis=0)
+    fields["R"] = weighted_sum(weights, phi * safe_divide(f - estimated, f)[:, None] ** 2)[0]
+    fields["estimate"], blowup = weighted_sum(weights, phi)
+    fields["error"] = fields["estimate"] - fine.integral
+    fields["quadrature_error"] = gap + _ROUNDINGS * jnp.finfo(gap.dtype).eps * jnp.abs(ratio).mean(
+        0
+    )
+
+    largest = jnp.max(jnp.abs(jnp.stack([fields[name] for name in TERMS])), axis=0)
+    code = code | flag_if(blowup != 0, Flag.DENOMINATOR)
+    code |= flag_if(~(gap <= _MAX_QUADRATURE_SHARE * largest), Flag.QUADRATURE)
+    fields = {name: spoil_invalid(field, code) for name, field in fields.items()} | {"code": code}
+    return jax.tree.map(lambda field: field.reshape(values.shape[1:]), fields)

@@ -1,0 +1,95 @@
+"""Piecewise polynomials on a tensor grid, and their exact convolution with a product kernel.
+
+A function is sampled once. The kernel then meets its interpolant one axis at a time, so neither a
+narrow bandwidth nor a kernel with jumps asks for a finer grid.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxkint.kernels import ProductKernel
+from jaxkint.numerics import gauss_legendre, matmul
+
+NODES_PER_PANEL = 16
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+class Axis(eqx.Module):
+    """The edges of the panels along one axis."""
+
+    edges: Array
+
+    @staticmethod
+    def between(lower: Array, upper: Array, centre: Array, spread: Array, panels: int) -> "Axis":
+        """Panels that are even within about a `spread` of the `centre`, and widen beyond."""
+        ends = jnp.arcsinh((jnp.stack([lower, upper]) - centre) / spread)
+        edges = centre + spread * jnp.sinh(jnp.linspace(ends[0], ends[1], panels + 1))
+        return Axis(edges.at[0].set(lower).at[-1].set(upper))
+
+    def rule(self, parts: int = 1) -> tuple[Array, Array]:
+        """Gauss-Legendre nodes and weights, with each panel cut into `parts`."""
+        cuts = jnp.linspace(self.edges[:-1], self.edges[1:], parts + 1, axis=1)
+        nodes, weights = gauss_legendre(cuts[:, :-1], cuts[:, 1:], NODES_PER_PANEL)
+        return nodes.ravel(), weights.ravel()
+
+    def functional(self, places: Array, weights: Array) -> Array:
+        """Row i maps values at the nodes to ``sum_q weights[i, q] * interpolant(places[i, q])``."""
+        panel = jnp.sum(places[..., None] > self.edges[1:-1], axis=-1)
+        low, high = self.edges[panel], self.edges[panel + 1]
+        t = jnp.clip((2 * places - low - high) / (high - low), -1, 1)
+        legendre = [jnp.ones_like(t), t]
+        for k in range(1, NODES_PER_PANEL - 1):
+            legendre.append(((2 * k + 1) * t * legendre[k] - k * legendre[k - 1]) / (k + 1))
+        moments = jnp.zeros((len(places), len(self.edges) - 1, NODES_PER_PANEL), t.dtype)
+        rows = jnp.arange(len(places))[:, None]
+        moments = moments.at[rows, panel].add(jnp.stack(legendre, -1) * weights[..., None])
+        return matmul(moments, jnp.asarray(_to_coefficients(), t.dtype)).reshape(len(places), -1)
+
+    def smoother(self, kernel: ProductKernel, width: Array, points: Array, count: int) -> Array:
+        """Row i maps values at the nodes to ``(K_h * interpolant)(points[i])``."""
+        # The kernel's support in four pieces, since it may have a kink at its centre.
+        cuts = jnp.linspace(-1, 1, 5, dtype=points.dtype) * kernel.reach
+        sides = (self.edges[jnp.array([0, -1])] - points[:, None]) / width
+        cuts = jnp.clip(cuts, sides[:, :1], sides[:, 1:])
+        u, weights = (
+            a.reshape(len(points), -1) for a in gauss_legendre(cuts[:, :-1], cuts[:, 1:], count)
+        )
+        return self.functional(points[:, None] + width * u, weights * kernel.profile(u))
+
+
+@functools.cache
+def _to_coefficients() -> np.ndarray:
+    """From values at the nodes of a panel to Legendre coefficients."""
+    nodes = np.polynomial.legendre.leggauss(NODES_PER_PANEL)[0]
+    return np.linalg.inv(np.polynomial.legendre.legvander(nodes, NODES_PER_PANEL - 1))
+
+
+def grid_points(axes: Sequence[Axis]) -> tuple[Array, Array]:
+    """All nodes ``(m^d, d)`` and their weights."""
+    nodes, weights = zip(*(axis.rule() for axis in axes), strict=True)
+    points = jnp.stack(jnp.meshgrid(*nodes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+    return points, functools.reduce(lambda a, b: jnp.outer(a, b).ravel(), weights)
+
+
+def transform_axes(values: Array, matrices: Sequence[Array]) -> Array:
+    """Apply one matrix along each axis of values ``(m^d,)``."""
+    for matrix in matrices:
+        values = matmul(matrix, values.reshape(matrix.shape[1], -1)).T
+    return values.ravel()
+
+
+def contract_rows(values: Array, matrices: Sequence[Array]) -> Array:
+    """For values ``(m^d, k)``: row i of every axis's matrix applied together, ``(n, k)``."""
+
+    def one(rows: Sequence[Array]) -> Array:
+        return functools.reduce(
+            lambda rest, row: matmul(row, rest.reshape(len(row), -1)), rows, values
+        )
+
+    batch = _ENTRIES_AT_ONCE * matrices[0].shape[1] // values.size
+    return lax.map(one, list(matrices), batch_size=max(1, min(batch, len(matrices[0]))))

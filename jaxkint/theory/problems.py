@@ -1,0 +1,96 @@
+"""Integration problems whose answers are known, to run studies on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import special
+
+from jaxkint.methods.baselines import check_density
+from jaxkint.theory.decomposition import as_one_function
+
+_BUMP_POWER = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """An integrand, the law of the sample, and the true integral.
+
+    Attributes
+    ----------
+    phi
+        A JAX function of one point. For a class Φ, one that returns a vector, or a list of them.
+    density
+        A numpyro distribution. One draw of it is one point.
+    integral
+        The true value; for a class, one for each member.
+    support
+        ``(lower, upper)``, outside which φ is zero. The methods get it as their `bounds`.
+    """
+
+    phi: Any
+    density: Any
+    integral: Any
+    support: Any = None
+
+    def __post_init__(self) -> None:
+        check_density(self.density)
+        object.__setattr__(self, "phi", as_one_function(self.phi))
+
+    def sample(self, key: Array, n: int) -> Array:
+        """n independent points."""
+        return self.density.sample(key, (n,))
+
+
+def _bump(centre: Any, radius: float) -> Callable[[Array], Array]:
+    """A product of (1 - t²)⁶ on the axes: five times differentiable, with unit integral."""
+    mass = radius * special.beta(0.5, _BUMP_POWER + 1)
+
+    def bump(point: Array) -> Array:
+        t = (point - centre) / radius
+        return jnp.prod(jnp.maximum(1 - t * t, 0) ** _BUMP_POWER / float(mass), axis=-1)
+
+    return bump
+
+
+def catalogue(d: int = 1) -> dict[str, Problem]:
+    """Problems in `d` dimensions, by name. Build a `Problem` to add your own.
+
+    ``bump``, ``bumps`` (a class of seven), ``skewed``, ``heavy tails`` and ``mixture`` meet the
+    assumptions of Theorem 1 up to β = 6. ``gaussian`` has no compact support, and ``cube`` has a
+    density that jumps at the sides of the box.
+    """
+    import numpyro.distributions as dist
+
+    if not isinstance(d, int | np.integer) or d < 1:
+        raise ValueError(f"d must be a positive whole number; got {d!r}.")
+
+    def on_each_axis(law: Any) -> Any:
+        return law.expand([d]).to_event(1)
+
+    normal = on_each_axis(dist.Normal())
+    mixture = dist.MixtureSameFamily(
+        dist.Categorical(np.array([0.4, 0.6])),
+        dist.Normal(np.array([-1.0, 1.0]), np.array([0.6, 0.8])),
+    )
+    shifts = np.linspace(-0.4, 0.4, 7)[:, None]
+    return {
+        "bump": Problem(_bump(0.0, 1.5), normal, 1.0, (-1.5, 1.5)),
+        "bumps": Problem(_bump(shifts, 1.2), normal, np.ones(len(shifts)), (-1.6, 1.6)),
+        "skewed": Problem(_bump(4.5, 2.5), on_each_axis(dist.Gamma(5.0)), 1.0, (2.0, 7.0)),
+        "heavy tails": Problem(_bump(0.2, 1.8), on_each_axis(dist.StudentT(3.0)), 1.0, (-1.6, 2.0)),
+        "mixture": Problem(_bump(0.0, 2.0), on_each_axis(mixture), 1.0, (-2.0, 2.0)),
+        "gaussian": Problem(
+            lambda x: jnp.exp(-2 * jnp.sum(x * x)), normal, (math.pi / 2) ** (d / 2)
+        ),
+        "cube": Problem(
+            lambda x: jnp.prod(jnp.sin(jnp.pi * x) ** 2),
+            on_each_axis(dist.Uniform()),
+            0.5**d,
+            (0.0, 1.0),
+        ),
+    }

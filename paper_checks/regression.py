@@ -1,0 +1,135 @@
+"""Section 4: the regional risk of a misspecified least-squares fit."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro.distributions as dist
+from scipy import stats
+
+import jaxkint as jk
+from paper_checks import Claim
+
+SIZE, COVARIATES, DISPERSION = 500, 10, 0.5
+SHIFTS = (-1.0, 2.0)
+# The paper's signal-noise quotient, taken here as a ratio of variances.
+QUOTIENT = 0.5
+OFFSETS = np.linspace(-2, 2, 9)
+
+
+class Fit(NamedTuple):
+    """One data set: its first covariate, responses, predictions, and the true regional risks."""
+
+    x: np.ndarray
+    y: np.ndarray
+    predicted: np.ndarray
+    truth: np.ndarray
+
+
+def signal(t):
+    return np.maximum(t, 0) ** 2
+
+
+def gaussian_mean(function, centers, variance):
+    t = np.linspace(-8, 8, 4001)
+    weights = stats.norm.pdf(t) / stats.norm.pdf(t).sum()
+    return function(np.asarray(centers)[..., None] + np.sqrt(variance) * t) @ weights
+
+
+def fit(rng, shift, centers, quotient=QUOTIENT, covariates=COVARIATES) -> Fit:
+    spread = (
+        gaussian_mean(lambda t: signal(t) ** 2, shift, 1) - gaussian_mean(signal, shift, 1) ** 2
+    )
+    design = np.c_[
+        np.ones(SIZE), rng.normal(size=(SIZE, covariates)) + shift * np.eye(covariates)[0]
+    ]
+    y = signal(design[:, 1]) + rng.normal(size=SIZE) * np.sqrt(spread / quotient)
+    alpha, slope, *others = coefficients = np.linalg.lstsq(design, y)[0]
+    misfit = gaussian_mean(lambda t: (signal(t) - alpha - slope * t) ** 2, centers, DISPERSION)
+    return Fit(
+        design[:, 1],
+        y,
+        design @ coefficients,
+        misfit + spread / quotient + np.sum(np.square(others)),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def estimates(x, loss, centers, shift) -> list[jk.Estimate]:
+    methods = (
+        jk.Balanced(),
+        jk.LeaveOneOut(),
+        jk.PlugIn(),
+        jk.ImportanceSampling(dist.Normal(shift)),
+    )
+    return [jk.region_risk(x, loss, centers, DISPERSION, method=method) for method in methods]
+
+
+def by_method(data: Fit, centers, shift) -> dict[str, jk.Estimate]:
+    results = estimates(data.x, (data.y - data.predicted) ** 2, centers, shift)
+    return dict(zip(("jaxkint", "KDE-LOO", "KDE", "oracle"), results, strict=True))
+
+
+def replicated(shift, replicates, **options) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each method's errors ``(replicates, centres)``; and for the default, ok and covered."""
+    rng, centers, errors, intervals = np.random.default_rng(4), shift + OFFSETS, [], []
+    for _ in range(replicates):
+        data = fit(rng, shift, centers, **options)
+        results = by_method(data, centers, shift)
+        errors.append([result.value - data.truth for result in results.values()])
+        low, high = results["jaxkint"].interval()
+        intervals.append([results["jaxkint"].ok, (low <= data.truth) & (data.truth <= high)])
+    return dict(zip(results, np.moveaxis(errors, 1, 0), strict=True)), np.moveaxis(intervals, 1, 0)
+
+
+def figure_1(output: Path) -> None:
+    figure, axes = plt.subplots(3, 2, figsize=(11, 10), layout="constrained")
+    for shift, (whole, zoom, scatter) in zip(SHIFTS, axes.T, strict=True):
+        for ax, half_width in ((whole, 3), (zoom, 1)):
+            centers = shift + np.linspace(-half_width, half_width, 37)
+            data = fit(np.random.default_rng(1), shift, centers)
+            jk.plot.region_risk(centers, by_method(data, centers, shift), truth=data.truth, ax=ax)
+        whole.set_title(f"a = {shift:g}")
+        loss = (data.y - data.predicted) ** 2
+        risk = jax.jit(functools.partial(jk.region_risk, method=jk.LeaveOneOut()))(
+            data.x, loss, data.x, DISPERSION
+        )
+        dots = scatter.scatter(
+            data.x, data.y, c=risk.value, s=10, cmap="cividis", norm="log", label="response"
+        )
+        scatter.scatter(data.x, data.predicted, s=4, color="#D55E00", label="prediction")
+        scatter.set(xlabel="first covariate", ylabel="response")
+        scatter.legend()
+        figure.colorbar(dots, ax=scatter, label="KDE-LOO risk")
+    figure.savefig(output / "figure_1.png", dpi=100)
+
+
+def figure_2(output: Path, quick: bool) -> Iterator[Claim]:
+    figure, axes = plt.subplots(1, 2, figsize=(13, 4.5), layout="constrained")
+    for shift, ax in zip(SHIFTS, axes, strict=True):
+        errors = replicated(shift, 30 if quick else 100)[0]
+        jk.plot.risk_errors(shift + OFFSETS, errors, ax=ax).set_title(f"a = {shift:g}")
+        median = {name: np.median(abs(e), axis=0) for name, e in errors.items()}
+        rmse = {name: np.sqrt(np.mean(e**2, axis=0)) for name, e in errors.items()}
+        oracle, kde = errors["oracle"], errors["KDE"]
+        for text, wins in [
+            ("KDE-LOO beats KDE in median error", median["KDE-LOO"] < median["KDE"]),
+            ("KDE-LOO beats KDE in RMSE", rmse["KDE-LOO"] < rmse["KDE"]),
+            ("the oracle has less bias than KDE", abs(oracle.mean(0)) < abs(kde.mean(0))),
+            ("the oracle has more variance than KDE", oracle.var(0) > kde.var(0)),
+            ("(ours) the default beats the oracle in RMSE", rmse["jaxkint"] < rmse["oracle"]),
+        ]:
+            yield Claim(
+                f"Figure 2, a = {shift:g}: {text}",
+                "at every centre",
+                f"at {wins.sum()} of {len(wins)}",
+                wins.all(),
+            )
+        growth = median["KDE-LOO"][[0, -1]].min() / median["KDE-LOO"][len(OFFSETS) // 2]
+        text = f"Figure 2, a = {shift:g}: errors are larger where points are few"
+        yield Claim(text, "ratio above 1", f"{growth:.1f} at the better end", growth > 1)
+    figure.savefig(output / "figure_2.png", dpi=100)

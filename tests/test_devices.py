@@ -1,0 +1,57 @@
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+import pytest
+
+import jaxkint as jk
+
+SCRIPT = [sys.executable, str(Path(__file__).with_name("on_a_mesh.py"))]
+
+
+def phi(point):
+    return jnp.exp(-jnp.sum(point**2))
+
+
+JOBS = {
+    "default in a box": (2000, lambda x: jk.integrate(phi, x, bounds=(0, 1)).stderr),
+    "default on cells": (100_000, lambda x: jk.integrate(phi, x).stderr),
+    "gradient": (20_000, jax.grad(lambda x: jk.integrate(phi, x, method=jk.LeaveOneOut()).value)),
+    "grid": (100_000, lambda x: jk.loo_density(x, 0.1)),
+    "decompose": (500, lambda x: jk.decompose(phi, x, dist.Normal(), 0.3, support=None).W),
+    "shift": (
+        500,
+        lambda x: jk.region_risk(x, jk.shift_weights(x, x), x[:3], 0.5, method=jk.PlugIn()).value,
+    ),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_lowers_for_accelerators_at_full_precision(job):
+    n, function = JOBS[job]
+    exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(jnp.ones((n, 2)))
+    products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
+    assert products
+    assert [line for line in products if "HIGHEST" not in line] == []
+
+
+def test_four_simulated_devices():
+    subprocess.run(SCRIPT, check=True, timeout=300)
+
+
+def test_two_processes_on_loopback():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    processes = [subprocess.Popen([*SCRIPT, port, rank]) for rank in "01"]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

@@ -1,0 +1,70 @@
+import dense
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from dense import close
+from scipy import stats
+from sklearn.linear_model import LinearRegression
+
+import jaxkint as jk
+
+N = 1000
+
+
+def test_equation_10_its_trimmed_form_and_its_oracle(rng):
+    x, loss, centers = rng.normal(size=N), rng.random(N), np.array([-0.5, 0.0, 0.7])
+    region, f = stats.norm.pdf(x, centers[:, None], np.sqrt(0.2)) * loss, dense.loo_density(x, 0.3)
+    for method, weights in [
+        (jk.LeaveOneOut(), 1 / f),
+        (jk.LeaveOneOut(trim=0.05), (f > 0.05) / f),
+        (jk.ImportanceSampling(dist.Normal()), 1 / stats.norm.pdf(x)),
+    ]:
+        risk = jk.region_risk(x, loss, centers, 0.2, method=method, bandwidth=0.3)
+        np.testing.assert_allclose(risk.value, region @ weights / N, rtol=1e-5)
+
+
+def test_several_covariates_by_name_with_a_covariance_matrix(rng):
+    table = pd.DataFrame(rng.normal(size=(N, 2)), columns=["a", "b"])
+    loss, covariance = (table.a + table.b) ** 2, [[0.2, 0.1], [0.1, 0.3]]
+    risk = jk.region_risk(table, loss, pd.DataFrame({"b": [0.0, 0.2], "a": [0.0, 0.4]}), covariance)
+    np.testing.assert_allclose(risk.value, [0.7, 0.7 + 0.6**2], rtol=0.01)
+    assert jk.region_risk(table, loss, [0.4, 0.2], covariance).value == close(
+        risk.value[1], rel=1e-5
+    )
+    with pytest.raises(ValueError, match="positive definite"):
+        jk.region_risk(table, loss, [0, 0], [[1, 2], [2, 1]])
+
+
+def test_noisy_losses_are_covered_and_far_regions_flagged(rng):
+    x, centers = rng.normal(size=(100, N)), np.array([0.0, 1.0, 3.0, 50.0])
+    risks = jax.jit(jax.vmap(lambda x, loss: jk.region_risk(x, loss, centers, 0.5)))(
+        x, rng.chisquare(1, x.shape)
+    )
+    low, high = risks.interval()
+    assert risks.ok[:, :2].mean() > 0.95
+    assert ((low < 1) & (high > 1))[:, :2].mean() >= 0.9
+    assert not risks.ok[:, 2:].any()
+    assert jk.Flag.UNREACHED in risks.status[0, 3]
+
+
+@pytest.mark.parametrize("d", [1, 10])
+def test_shift_weights(d, rng):
+    train, test = rng.normal(size=(N, d)), rng.normal(size=(700, d)) + 0.8 * np.eye(d)[0]
+    np.testing.assert_allclose(jk.shift_weights(train, train[::-1]), 1, atol=1e-4)
+    assert np.std(jk.shift_weights(train, rng.normal(size=(700, d)))) < 0.35
+    weights = jk.shift_weights(train, test)
+    assert weights.mean() == close(1, rel=1e-5)
+    assert np.corrcoef(weights, np.exp(0.8 * train[:, 0]))[0, 1] > 0.85
+    # The best line through a parabola has the slope 2 * mean.
+    fit = LinearRegression().fit(train, train[:, 0] ** 2, sample_weight=weights)
+    assert fit.coef_[0] == close(1.6, abs=0.45)
+
+
+def test_test_points_out_of_reach(rng):
+    train = rng.normal(size=N)
+    with pytest.warns(jk.AccuracyWarning, match="far from x_train"):
+        jk.shift_weights(train, train[:700] + 4)
+    with pytest.raises(ValueError, match="wholly away"):
+        jk.shift_weights(train, train[:700] + 99)

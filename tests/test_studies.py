@@ -1,0 +1,184 @@
+import dense
+import jax
+import jax.numpy as jnp
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from dense import close
+
+import jaxkint as jk
+
+matplotlib.use("Agg")
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(scope="module")
+def problem():
+    return jk.catalogue(1)["bumps"]
+
+
+@pytest.fixture(scope="module")
+def data(problem):
+    methods = {"_$paper$": jk.LeaveOneOut(), "oracle": jk.ImportanceSampling(problem.density)}
+    return jk.study(
+        KEY,
+        problem,
+        sizes=[128, 1024],
+        bandwidths=[0.15, 0.3],
+        replicates=60,
+        methods=methods,
+        terms=True,
+    )
+
+
+def test_a_study_is_equation_4_on_the_keys_samples(data, problem):
+    x = problem.sample(jax.random.fold_in(jax.random.fold_in(KEY, 128), 5), 128)
+    expected = np.mean(jax.vmap(problem.phi)(x) / dense.loo_density(x, 0.3)[:, None], axis=0) - 1
+    found = data.sel(method="_$paper$", size=128, bandwidth=0.3, replicate=5)
+    np.testing.assert_allclose(found.error, expected, atol=2e-6)
+    assert found.sup_error.item() == close(abs(expected).max(), rel=1e-3)
+    np.testing.assert_allclose(found.M + found.W + found.B + found.R, expected, atol=1e-5)
+
+
+def test_results_do_not_depend_on_the_batching(data, problem):
+    again = jk.study(KEY, problem, sizes=[128], bandwidths=[0.15, 0.3], replicates=10, batch_size=3)
+    np.testing.assert_allclose(again.error[0, 0], data.error[0, 0, :, :10], atol=1e-6)
+
+
+def test_importance_sampling_has_the_monte_carlo_rate(data):
+    fit = jk.fit_rates(data).sel(method="oracle", bandwidth=0.3)
+    assert 0.01 < fit.stderr < 0.1
+    assert abs(fit.rate + 0.5) < 3 * fit.stderr
+    assert jk.fit_rates(data, "B", along="bandwidth").rate.values == close([2, 2], abs=0.1)
+
+
+def test_a_users_problem_with_the_default_and_error_bars():
+    own = jk.Problem(jnp.sin, dist.Uniform(0, jnp.pi), 2.0, (0, np.pi))
+    result = jk.study(
+        KEY,
+        own,
+        sizes=[200],
+        replicates=4,
+        methods=[jk.Balanced(), jk.MonteCarlo()],
+        error_bars=True,
+    )
+    assert abs(result.error.sel(method="Balanced")).max() < 1e-5
+    assert (abs(result.error) < 4 * result.stderr).all()
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_the_catalogues_integrals(d):
+    for problem in jk.catalogue(d).values():
+        t = np.linspace(*(problem.support or (-4, 4)), 201)
+        points = np.stack(np.meshgrid(*[t] * d), -1).reshape(-1, d)
+        total = np.asarray(jax.vmap(problem.phi)(points), float).sum(0) * (t[1] - t[0]) ** d
+        np.testing.assert_allclose(total, problem.integral, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sizes": [2.5]}, "whole"),
+        ({"bandwidths": [0]}, "positive"),
+        ({"terms": True}, "needs bandwidths"),
+        ({"sizes": [10**7], "kernel": jk.Radial()}, "limit"),
+    ],
+)
+def test_bad_studies_are_refused(problem, options, message):
+    with pytest.raises(ValueError, match=message):
+        jk.study(KEY, problem, **{"sizes": [50], **options})
+
+
+def test_rules_of_thumb_and_the_theorems_rate(rng):
+    x = rng.normal(size=(500, 2)) * [1, 100]
+    spread = x.std(0, ddof=1)
+    np.testing.assert_allclose(
+        jk.select_bandwidth(x, "scott").bandwidth, spread * 500 ** (-1 / 6), rtol=1e-4
+    )
+    np.testing.assert_allclose(
+        jk.select_bandwidth(x, "theorem", beta=3).bandwidth, spread * 500**-0.2, rtol=1e-4
+    )
+    assert jk.select_bandwidth(x[:, 0], "silverman").bandwidth == close(
+        1.06 * spread[0] * 500**-0.2, rel=1e-3
+    )
+    with pytest.raises(ValueError, match="beta = 2 and d = 2"):
+        jk.select_bandwidth(x, "theorem")
+
+
+def test_likelihood_curve_edge_and_repeats(rng):
+    x, grid = rng.normal(size=300), np.geomspace(0.1, 1.5, 8)
+    curve = [-np.log(dense.loo_density(x, h)).mean() for h in grid]
+    choice = jk.select_bandwidth(x, candidates=grid)
+    np.testing.assert_allclose(choice.criterion - choice.criterion[0], curve - curve[0], atol=1e-4)
+    assert choice.bandwidth == close(grid[np.argmin(curve)], rel=1e-6)
+    assert jk.select_bandwidth(np.repeat(x, 3), candidates=grid).bandwidth == close(
+        choice.bandwidth, rel=1e-6
+    )
+    with pytest.warns(jk.AccuracyWarning, match="edge"):
+        assert not jk.select_bandwidth(x, candidates=grid * 20).ok
+
+
+def test_gradient_search_finds_the_tilt(rng):
+    x = rng.multivariate_normal([0, 0], [[1, 0.9], [0.9, 1]], 300)
+    choice = jk.select_bandwidth(x, shape="matrix")
+    covariance = np.asarray(choice.bandwidth @ choice.bandwidth.T)
+    assert covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1]) > 0.6
+    assert choice.descent.min() < choice.criterion.min() - 0.01
+
+
+def test_simulation_validation_beats_the_rule_of_thumb():
+    problem, errors = jk.catalogue(1)["bump"], []
+    options = {"method": jk.LeaveOneOut(), "bounds": problem.support}
+    for key in jax.random.split(KEY, 10):
+        x = problem.sample(key, 500)
+        h = jk.select_bandwidth(x, phi=problem.phi, **options).bandwidth
+        errors.append(
+            [jk.integrate(problem.phi, x, bandwidth=b, **options).value - 1 for b in (h, None)]
+        )
+    selected, default = np.linalg.norm(errors, axis=0)
+    assert selected < 0.7 * default
+
+
+def test_bounds(rng):
+    assert jk.bounds.hoeffding(200, 3, 0.1) == close(3 * np.sqrt(2 * np.log(20) / 200), rel=1e-6)
+    ones = np.ones((400, 2))
+    average = np.sqrt(2 / np.pi / 400)
+    assert jk.bounds.rademacher(KEY, ones, 1) == close(
+        2 * average + np.sqrt(2 * np.log(40) / 400), rel=0.03
+    )
+    h, log = 0.1, np.log(10)
+    assert jk.bounds.theorem_shape(100, h, 2, 3) == close(h**3 + log, rel=1e-5)
+    assert jk.bounds.remainder_shape(100, h, 2, 1) == close(h**2 + log, rel=1e-5)
+    assert jk.bounds.degenerate_shape(101, h, 2) == close(log / 10, rel=1e-5)
+    assert jk.bounds.empirical_process_shape(100, h, 2) == close(1e-3, rel=1e-5)
+    with pytest.raises(ValueError, match="delta"):
+        jk.bounds.hoeffding(200, 3, 95)
+
+
+def test_plots_show_the_results_and_keep_text_as_text(data, rng):
+    ax = plt.subplots()[1]
+    assert jk.plot.error_by_bandwidth(data.sel(size=128), ax=ax) is ax
+    rmse = np.sqrt((data.sup_error**2).mean("replicate")).sel(size=128)
+    np.testing.assert_allclose([line.get_ydata() for line in ax.lines], rmse, rtol=1e-5)
+    label = ax.get_legend().get_texts()[0]
+    assert (label.get_text(), label.get_parse_math()) == ("_$paper$", False)
+
+    x, centers, odd = rng.normal(size=500), np.linspace(-1, 1, 3), r"$\nonsense{$"
+    posterior = jk.from_draws({odd: x}, lambda p: -(p[odd] ** 2) / 2, smooth=False)
+    for ax in (
+        jk.plot.error_by_size(data),
+        jk.plot.terms(data.sel(size=128)),
+        jk.plot.weights(jk.quadrature({odd: x}, method=jk.PlugIn())),
+        jk.plot.posterior(posterior),
+        jk.plot.comparison(jk.compare({odd: posterior.log_evidence()})),
+        jk.plot.region_risk(
+            centers, {odd: jk.region_risk(x, x**2, centers, 0.2, method=jk.PlugIn())}
+        ),
+        jk.plot.risk_errors(centers, {odd: rng.normal(size=(9, 3))}),
+    ):
+        assert ax.get_xlabel()
+        assert ax.get_ylabel()
+        ax.figure.canvas.draw()
+    plt.close("all")
