@@ -77,6 +77,16 @@ def gauss_legendre(lower: ArrayLike, upper: ArrayLike, count: int) -> tuple[Arra
     return start + width * (nodes + 1) / 2, width * weights / 2
 
 
+def legendre_table(t: Array, count: int) -> Array:
+    """The first `count` Legendre polynomials at `t`, along a new first axis."""
+
+    def recur(last_two: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
+        previous, current = last_two
+        return (current, ((2 * k + 1) * t * current - k * previous) / (k + 1)), current
+
+    return lax.scan(recur, (jnp.zeros_like(t), jnp.ones_like(t)), jnp.arange(count, dtype=t.dtype))[1]
+
+
 def padded_size(n: int) -> int:
     """Round up to one of eight sizes an octave, each a multiple of 64.
 

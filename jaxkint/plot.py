@@ -238,10 +238,10 @@ def _styles() -> Iterator[dict[str, Any]]:
 
 def _series(array: "xr.DataArray") -> Iterator[tuple[str, dict]]:
     """A label and a selection for each element."""
-    formats = {"method": "{}", "size": "n = {}", "bandwidth": "h = {:.3g}"}
+    formats = {"estimator": "{}", "size": "n = {}", "bandwidth": "h = {:.3g}"}
     for index in np.ndindex(array.shape):
         where = dict(zip(map(str, array.dims), index, strict=True))
-        named = [dim for dim in where if dim == "method" or array.sizes[dim] > 1]
+        named = [dim for dim in where if dim == "estimator" or array.sizes[dim] > 1]
         yield ", ".join(formats[dim].format(array[dim].values[where[dim]]) for dim in named), where
 
 

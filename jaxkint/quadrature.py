@@ -153,7 +153,7 @@ class Setup(eqx.Module):
     def weights(self) -> Array:
         """The weights alone, for use under ``jit``: no replicate is computed."""
         scale = None if self.scale is None else self.frame.measure(self.scale)
-        weights = self.method.rule(self.design, self.kernel, scale, 0)[0].weights
+        weights = eqx.filter_jit(self.method.rule)(self.design, self.kernel, scale, 0)[0].weights
         return weights[: len(self.sample.points)] * self.frame.unit.prod().astype(weights.dtype)
 
     def build(self) -> Quadrature:

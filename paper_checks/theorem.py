@@ -34,7 +34,7 @@ def slope_claim(text: str, data, term: str, along: str, predicted: float) -> Cla
 def lemmas(output: Path, quick: bool) -> Iterator[Claim]:
     """In d = 1 with a kernel of order 2, so that β = 2."""
     problem = jk.catalogue(1)["bump"]
-    options = {"replicates": 30 if quick else 300, "terms": True}
+    options = {"replicates": 20 if quick else 100, "terms": True}
     sizes = [500, 2000] if quick else [500, 1000, 2000, 4000, 8000]
     by_size = jk.study(jax.random.key(1), problem, sizes=sizes, bandwidths=[0.04], **options)
     bandwidths = np.geomspace(0.01, 0.9, 10 if quick else 14)
@@ -98,7 +98,7 @@ def rates(output: Path, quick: bool) -> Iterator[Claim]:
             kernel=jk.Gaussian(order),
         )
         jk.plot.error_by_size(data, statistic="median", ax=ax).set_title(f"d = {d}, order {order}")
-        fit = jk.fit_rates(data, statistic="median").sel(method="equation (4)").squeeze()
+        fit = jk.fit_rates(data, statistic="median").sel(estimator="equation (4)").squeeze()
         rate, error, bound = float(fit.rate), float(fit.stderr), -order / (order + d)
         last = data.sup_error.isel(size=-1).median("replicate").values.ravel()
         ratio = f"{last[0] / last[1]:.2f} of importance sampling's error at n = {sizes[-1]}"

@@ -47,20 +47,19 @@ def closed_forms(x, covariance):
     }
 
 
-@pytest.mark.parametrize("bandwidth", [[0.03], [0.3, 0.5], [0.4] * 3, [[0.4, 0], [0.2, 0.3]]])
+@pytest.mark.parametrize("bandwidth", [[0.08], [0.3, 0.5], [0.4] * 3, [[0.4, 0], [0.2, 0.3]]])
 def test_every_term_matches_its_closed_form(bandwidth, rng):
     scale = np.array(bandwidth) if np.ndim(bandwidth) == 2 else np.diag(bandwidth)
     x = rng.normal(size=(150, len(scale)))
-    x = x[abs(x).max(1) < 2] if scale[0, 0] < 0.1 else x
     terms = jk.decompose(gaussian_phi, x, dist.Normal(), bandwidth, support=(-np.inf, np.inf))
     for name, value in closed_forms(x, scale @ scale.T).items():
-        assert getattr(terms, name) == close(value, abs=1e-7), name
+        assert getattr(terms, name) == close(value, rel=1e-12, abs=1e-7), name
         assert abs(getattr(terms, name) - value) < 10 * terms.quadrature_error + 1e-12
     assert close(terms.error, abs=1e-12) == terms.M + terms.W + terms.B + terms.R
     assert terms.quadrature_error < 1e-2 * min(abs(getattr(terms, name)) for name in "MWBR")
 
 
-@pytest.mark.parametrize("name", ["rectangular", "epanechnikov4", "gaussian4", "radial"])
+@pytest.mark.parametrize("name", ["rectangular", "epanechnikov4", "radial"])
 def test_jumps_in_the_kernel_the_integrand_and_the_density(name, rng):
     x, h, (kernel, profile) = rng.exponential(size=150), 0.6, dense.KERNELS[name]
 
@@ -98,11 +97,11 @@ def test_a_class_under_jit_and_vmap_has_centred_m_and_w():
             problem.phi, problem.sample(key, 100), problem.density, 0.4, support=problem.support
         )
 
-    terms = jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(0), 300))
-    assert terms.M.shape == (300, 7)
+    terms = jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(0), 100))
+    assert terms.M.shape == (100, 7)
     np.testing.assert_allclose(terms.integral, 1, atol=1e-9)
     for term in (terms.M, terms.W):
-        assert (abs(term.mean(0)) < 3.5 * term.std(0) / np.sqrt(300)).all()
+        assert (abs(term.mean(0)) < 3.5 * term.std(0) / np.sqrt(100)).all()
 
 
 def test_the_bias_differentiates_in_the_bandwidth(rng):

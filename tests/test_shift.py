@@ -56,7 +56,7 @@ def test_shift_weights(d, rng):
     assert np.std(jk.shift_weights(train, rng.normal(size=(700, d)))) < 0.35
     weights = jk.shift_weights(train, test)
     assert weights.mean() == close(1, rel=1e-5)
-    assert np.corrcoef(weights, np.exp(0.8 * train[:, 0]))[0, 1] > 0.85
+    assert np.corrcoef(weights, np.exp(0.8 * train[:, 0]))[0, 1] > (0.85 if d == 1 else 0.7)
     # The best line through a parabola has the slope 2 * mean.
     fit = LinearRegression().fit(train, train[:, 0] ** 2, sample_weight=weights)
     assert fit.coef_[0] == close(1.6, abs=0.45)

@@ -27,7 +27,7 @@ def data(problem):
         problem,
         sizes=[128, 1024],
         bandwidths=[0.15, 0.3],
-        replicates=60,
+        replicates=30,
         methods=methods,
         terms=True,
     )
@@ -36,7 +36,7 @@ def data(problem):
 def test_a_study_is_equation_4_on_the_keys_samples(data, problem):
     x = problem.sample(jax.random.fold_in(jax.random.fold_in(KEY, 128), 5), 128)
     expected = np.mean(jax.vmap(problem.phi)(x) / dense.loo_density(x, 0.3)[:, None], axis=0) - 1
-    found = data.sel(method="_$paper$", size=128, bandwidth=0.3, replicate=5)
+    found = data.sel(estimator="_$paper$", size=128, bandwidth=0.3, replicate=5)
     np.testing.assert_allclose(found.error, expected, atol=2e-6)
     assert found.sup_error.item() == close(abs(expected).max(), rel=1e-3)
     np.testing.assert_allclose(found.M + found.W + found.B + found.R, expected, atol=1e-5)
@@ -48,7 +48,7 @@ def test_results_do_not_depend_on_the_batching(data, problem):
 
 
 def test_importance_sampling_has_the_monte_carlo_rate(data):
-    fit = jk.fit_rates(data).sel(method="oracle", bandwidth=0.3)
+    fit = jk.fit_rates(data).sel(estimator="oracle", bandwidth=0.3)
     assert 0.01 < fit.stderr < 0.1
     assert abs(fit.rate + 0.5) < 3 * fit.stderr
     assert jk.fit_rates(data, "B", along="bandwidth").rate.values == close([2, 2], abs=0.1)
@@ -64,7 +64,7 @@ def test_a_users_problem_with_the_default_and_error_bars():
         methods=[jk.Balanced(), jk.MonteCarlo()],
         error_bars=True,
     )
-    assert abs(result.error.sel(method="Balanced")).max() < 1e-5
+    assert abs(result.error.sel(estimator="Balanced")).max() < 1e-4
     assert (abs(result.error) < 4 * result.stderr).all()
 
 

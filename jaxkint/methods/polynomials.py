@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkint.numerics import matmul, solve_positive
+from jaxkint.numerics import legendre_table, matmul, solve_positive
 
 _MAX_TERMS = 256
 _MAX_DEGREE = 32
@@ -54,14 +54,8 @@ def _exponents(d: int, count: int) -> np.ndarray:
 
 def _legendre_terms(t: Array, exponents: np.ndarray) -> Array:
     """Shape ``(terms, n)``: products of Legendre polynomials, orthonormal on [-1, 1]^d."""
-
-    def recur(last_two: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
-        previous, current = last_two
-        following = ((2 * k + 1) * t.T * current - k * previous) / (k + 1)
-        return (current, following), current * jnp.sqrt(2 * k + 1)
-
-    degrees = jnp.arange(exponents.max() + 1, dtype=t.dtype)
-    table = lax.scan(recur, (jnp.zeros_like(t.T), jnp.ones_like(t.T)), degrees)[1]
+    table = legendre_table(t.T, exponents.max() + 1)
+    table *= jnp.sqrt(2 * jnp.arange(len(table), dtype=t.dtype) + 1)[:, None, None]
     return functools.reduce(jnp.multiply, [table[exponents[:, k], k] for k in range(t.shape[1])])
 
 

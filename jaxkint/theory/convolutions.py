@@ -1,27 +1,29 @@
 """The integrals that the decomposition needs, by deterministic quadrature."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkint.bandwidth.rules import column_spread
 from jaxkint.bandwidth.scale import as_matrix
 from jaxkint.kernels import Kernel, ProductKernel
-from jaxkint.numerics import matmul
+from jaxkint.numerics import matmul, one_at_a_time
 from jaxkint.rule import weighted_sum
 from jaxkint.theory.panels import Axis, contract_rows, grid_points, transform_axes
 from jaxkint.theory.rays import convolve_along_rays
 
 #: By dimension, the panels of 16 nodes along each axis.
-PANELS = {1: 96, 2: 24, 3: 8, 4: 3}
+PANELS = {1: 36, 2: 21, 3: 8, 4: 3}
 # Along rays every node of the grid needs a convolution of its own, so the grid is coarser.
-_PANELS_ALONG_RAYS = {1: 96, 2: 9, 3: 3, 4: 1}
+_PANELS_ALONG_RAYS = {1: 36, 2: 9, 3: 3, 4: 1}
 _NODES_PER_PIECE = 24
 # The integral over x of K_h * f is taken on about this many panels, to resolve its edges.
-_OUTER_PANELS = 192
+_OUTER_PANELS = 72
 # An infinite side is cut at this multiple of the distance to the furthest point.
 _EXTENT = 3.0
 _EVEN_SPREADS = 2.0
@@ -64,10 +66,10 @@ def convolutions(
             axes, wide_axes, weights, phi, ratio, density(wide_nodes), points, product, scale, count
         )
 
-    def convolve(function: Callable, at: Array, some_axes: list[Axis]) -> Array:
-        box = tuple(jnp.stack([axis.edges[end] for axis in some_axes]) for end in (0, -1))
+    def convolve(function: Callable, at: Array, some_axes: Axis) -> Array:
+        box = (some_axes.edges[:, 0], some_axes.edges[:, -1])
         return convolve_along_rays(
-            function, kernel, as_matrix(scale), at, (box[0], box[1]), fineness
+            function, kernel, as_matrix(scale), at, box, fineness
         )
 
     smoothed = convolve(lambda y: density(y)[:, None], jnp.concatenate([points, nodes]), wide_axes)[
@@ -90,7 +92,7 @@ def _grids(
     density_support: Box,
     panels: int,
     extent: float,
-) -> tuple[list[Axis], list[Axis], tuple[Array, Array], Array]:
+) -> tuple[Axis, Axis, tuple[Array, Array], Array]:
     """One grid over φ's support, and one a kernel wider for the density."""
     points, scale = lax.stop_gradient((points, scale))
     centre = jnp.median(points, axis=0)
@@ -105,17 +107,16 @@ def _grids(
         jnp.maximum(lower - reach, density_support[0]),
         jnp.minimum(upper + reach, density_support[1]),
     )
-    axes, wide_axes = (
-        [Axis.between(low[k], high[k], centre[k], spread[k], panels) for k in range(len(centre))]
-        for low, high in ((lower, upper), wide)
-    )
+    between = jax.vmap(functools.partial(Axis.between, panels=panels))
+    axes, wide_axes = between(lower, upper, centre, spread), between(*wide, centre, spread)
     return axes, wide_axes, grid_points(axes), grid_points(wide_axes)[0]
 
 
 @eqx.filter_jit
+@one_at_a_time
 def _separable(
-    axes: list[Axis],
-    wide_axes: list[Axis],
+    axes: Axis,
+    wide_axes: Axis,
     weights: Array,
     phi: Array,
     ratio: Array,
@@ -125,19 +126,18 @@ def _separable(
     widths: Array,
     count: int,
 ) -> Convolutions:
-    def at_sample(some_axes: list[Axis], values: Array) -> Array:
-        rows = zip(some_axes, widths, points.T, strict=True)
-        return contract_rows(values, [axis.smoother(kernel, h, x, count) for axis, h, x in rows])
-
-    def pairing(axis: Axis, wide_axis: Axis, width: Array) -> Array:
+    @jax.vmap
+    def along_axis(axis: Axis, wide_axis: Axis, width: Array, x: Array) -> tuple[Array, ...]:
         nodes, outer = axis.rule(-(-_OUTER_PANELS // (len(axis.edges) - 1)))
-        weighted = axis.functional(nodes[:, None], outer[:, None])
-        return matmul(weighted.T, wide_axis.smoother(kernel, width, nodes, count))
+        of_density = wide_axis.smoother(kernel, width, jnp.concatenate([x, nodes]), count)
+        of_ratio = axis.smoother(kernel, width, x, count)
+        return *jnp.split(of_density, [len(x)]), of_ratio, axis.functional(nodes[:, None], outer[:, None])
 
-    paired = transform_axes(density, list(map(pairing, axes, wide_axes, widths)))
+    at_sample, at_nodes, of_ratio, outer = along_axis(axes, wide_axes, widths, points.T)
+    paired = transform_axes(density, at_nodes, outer)
     return Convolutions(
         weighted_sum(weights, phi)[0],
         weighted_sum(paired, ratio)[0],
-        at_sample(wide_axes, density[:, None])[:, 0],
-        at_sample(axes, ratio),
+        contract_rows(density[:, None], at_sample)[:, 0],
+        contract_rows(ratio, of_ratio),
     )

@@ -8,19 +8,20 @@ import functools
 from collections.abc import Sequence
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxkint.kernels import ProductKernel
-from jaxkint.numerics import gauss_legendre, matmul
+from jaxkint.numerics import gauss_legendre, legendre_table, matmul
 
 NODES_PER_PANEL = 16
 _ENTRIES_AT_ONCE = 1 << 22
 
 
 class Axis(eqx.Module):
-    """The edges of the panels along one axis."""
+    """The edges of the panels along one axis; or, stacked for ``vmap``, along each."""
 
     edges: Array
 
@@ -39,15 +40,13 @@ class Axis(eqx.Module):
 
     def functional(self, places: Array, weights: Array) -> Array:
         """Row i maps values at the nodes to ``sum_q weights[i, q] * interpolant(places[i, q])``."""
-        panel = jnp.sum(places[..., None] > self.edges[1:-1], axis=-1)
+        panel = jnp.searchsorted(self.edges[1:-1], places, method="scan_unrolled")
         low, high = self.edges[panel], self.edges[panel + 1]
         t = jnp.clip((2 * places - low - high) / (high - low), -1, 1)
-        legendre = [jnp.ones_like(t), t]
-        for k in range(1, NODES_PER_PANEL - 1):
-            legendre.append(((2 * k + 1) * t * legendre[k] - k * legendre[k - 1]) / (k + 1))
+        legendre = jnp.moveaxis(legendre_table(t, NODES_PER_PANEL) * weights, 0, -1)
         moments = jnp.zeros((len(places), len(self.edges) - 1, NODES_PER_PANEL), t.dtype)
         rows = jnp.arange(len(places))[:, None]
-        moments = moments.at[rows, panel].add(jnp.stack(legendre, -1) * weights[..., None])
+        moments = moments.at[rows, panel].add(legendre)
         return matmul(moments, jnp.asarray(_to_coefficients(), t.dtype)).reshape(len(places), -1)
 
     def smoother(self, kernel: ProductKernel, width: Array, points: Array, count: int) -> Array:
@@ -69,21 +68,22 @@ def _to_coefficients() -> np.ndarray:
     return np.linalg.inv(np.polynomial.legendre.legvander(nodes, NODES_PER_PANEL - 1))
 
 
-def grid_points(axes: Sequence[Axis]) -> tuple[Array, Array]:
+def grid_points(axes: Axis) -> tuple[Array, Array]:
     """All nodes ``(m^d, d)`` and their weights."""
-    nodes, weights = zip(*(axis.rule() for axis in axes), strict=True)
-    points = jnp.stack(jnp.meshgrid(*nodes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+    nodes, weights = jax.vmap(Axis.rule)(axes)
+    points = jnp.stack(jnp.meshgrid(*nodes, indexing="ij"), axis=-1).reshape(-1, len(nodes))
     return points, functools.reduce(lambda a, b: jnp.outer(a, b).ravel(), weights)
 
 
-def transform_axes(values: Array, matrices: Sequence[Array]) -> Array:
-    """Apply one matrix along each axis of values ``(m^d,)``."""
-    for matrix in matrices:
-        values = matmul(matrix, values.reshape(matrix.shape[1], -1)).T
+def transform_axes(values: Array, inner: Array, outer: Array) -> Array:
+    """Apply ``outer[k].T @ inner[k]`` along each axis k of values ``(m^d,)``."""
+    for first, second in zip(inner, outer, strict=True):
+        factors = [second.T, first, values.reshape(first.shape[1], -1)]
+        values = jnp.linalg.multi_dot(factors, precision=lax.Precision.HIGHEST).T
     return values.ravel()
 
 
-def contract_rows(values: Array, matrices: Sequence[Array]) -> Array:
+def contract_rows(values: Array, matrices: Array) -> Array:
     """For values ``(m^d, k)``: row i of every axis's matrix applied together, ``(n, k)``."""
 
     def one(rows: Sequence[Array]) -> Array:

@@ -72,7 +72,7 @@ def study(
 
     Returns
     -------
-    ``error`` over ``(method, size, bandwidth, replicate)``, and ``phi`` for a class;
+    ``error`` over ``(estimator, size, bandwidth, replicate)``, and ``phi`` for a class;
     ``sup_error``, its largest absolute value over the class, equation (6); and ``h``, the
     bandwidths used. On request ``M``, ``W``, ``B``, ``R``, ``stderr`` and ``ok``.
 
@@ -83,7 +83,7 @@ def study(
     >>> key = jax.random.key(0)
     >>> data = jk.study(key, problem, sizes=[200], bandwidths=[0.2, 0.4], replicates=5)
     >>> dict(data.error.sizes)
-    {'method': 1, 'size': 1, 'bandwidth': 2, 'replicate': 5}
+    {'estimator': 1, 'size': 1, 'bandwidth': 2, 'replicate': 5}
     """
     import xarray as xr
 
@@ -152,14 +152,15 @@ def study(
         dims = (
             "size",
             "replicate",
-            *["method"] * (name not in TERMS),
+            *["estimator"] * (name not in TERMS),
             "bandwidth",
             *["phi"] * len(shape),
         )
         return dims, values.reshape(values.shape[:-1] + shape)
 
+    # Not "method", which is a keyword of xarray's sel and would select nothing.
     coords = {
-        "method": list(labelled),
+        "estimator": list(labelled),
         "size": counts,
         "bandwidth": given,
         "replicate": np.arange(replicates),
