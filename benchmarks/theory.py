@@ -16,6 +16,13 @@ from paper_checks import regression
 KEY = jax.random.key(0)
 # The rivals' loops are linear in the replicates, so they run on this many and are scaled up.
 RIVAL_REPLICATES = 5
+# The nine idle covariates put noise in the losses too, through their fitted coefficients.
+LOSSES = {
+    "the paper's": {},
+    "held out": {"held_out": True},
+    "quiet, p = 10": {"quotient": 1000.0},
+    "quiet, p = 1": {"quotient": 1000.0, "covariates": 1},
+}
 
 
 def study_speed():
@@ -105,8 +112,8 @@ def selection(n=1000, replicates=20):
 def regional_risk(replicates=400):
     rows = []
     for shift in regression.SHIFTS:
-        for noise, quotient in (("paper", regression.QUOTIENT), ("little", 1000.0)):
-            errors, (ok, covered) = regression.replicated(shift, replicates, quotient=quotient)
+        for noise, options in LOSSES.items():
+            errors, (ok, covered) = regression.replicated(shift, replicates, **options)
             gains = rmse(errors["oracle"]) / rmse(errors["jaxkint"])
             by_centre = {
                 f"{offset:+g}": gain for offset, gain in zip(regression.OFFSETS, gains, strict=True)
@@ -114,7 +121,7 @@ def regional_risk(replicates=400):
             rows.append(
                 {
                     "a": shift,
-                    "noise": noise,
+                    "losses": noise,
                     **by_centre,
                     "ok": ok.mean(),
                     "covered": covered[ok].mean(),

@@ -84,7 +84,9 @@ def legendre_table(t: Array, count: int) -> Array:
         previous, current = last_two
         return (current, ((2 * k + 1) * t * current - k * previous) / (k + 1)), current
 
-    return lax.scan(recur, (jnp.zeros_like(t), jnp.ones_like(t)), jnp.arange(count, dtype=t.dtype))[1]
+    return lax.scan(recur, (jnp.zeros_like(t), jnp.ones_like(t)), jnp.arange(count, dtype=t.dtype))[
+        1
+    ]
 
 
 def padded_size(n: int) -> int:

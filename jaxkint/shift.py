@@ -33,6 +33,7 @@ from jaxkint.sums.operator import kernel_operator, uses_grid
 # error bar, and when the weights find all but this share of its mass, give or take their error.
 _MIN_EFFECTIVE_POINTS = 25
 _MAX_MISSING_MASS = 0.03
+_SKEW_ALLOWANCE = 1.2
 # Points x centres in one step.
 _ENTRIES_AT_ONCE = 1 << 22
 # Enough passes to undo the blur of a wide kernel, and too few to fit the test sample's noise.
@@ -134,11 +135,15 @@ def _risks(
         (risk, mass), (error, mass_error), (code, _) = rule.apply(
             jnp.stack([density * losses, density], 1)
         )
-        terms = jnp.where(density > 0, rule.weights, 0) * density
+        terms = jnp.where(jnp.isfinite(rule.weights), rule.weights, 0) * density
         effective = safe_divide(jnp.sum(terms) ** 2, jnp.sum(terms**2))
         reached = (effective >= _MIN_EFFECTIVE_POINTS) & (
             expected - mass < _MAX_MISSING_MASS + 3 * mass_error
         )
+        # A few large losses skew the estimate, and a low one then has too low an error bar.
+        parts = jnp.abs(terms * losses)
+        parts = safe_divide(parts, parts.max())
+        error *= 1 + _SKEW_ALLOWANCE * safe_divide(jnp.sum(parts**3), jnp.sum(parts**2) ** 1.5)
         code = code & ~np.int32(Flag.IMPRECISE | Flag.UNSEEN) | flag_if(~reached, Flag.UNREACHED)
         code |= flag_if(~is_valid_scale(root), Flag.BAD_BANDWIDTH)
         return spoil_invalid(risk, code), spoil_invalid(error, code), code

@@ -40,15 +40,21 @@ def gaussian_mean(function, centers, variance):
     return function(np.asarray(centers)[..., None] + np.sqrt(variance) * t) @ weights
 
 
-def fit(rng, shift, centers, quotient=QUOTIENT, covariates=COVARIATES) -> Fit:
+def fit(rng, shift, centers, quotient=QUOTIENT, covariates=COVARIATES, held_out=False) -> Fit:
+    """The paper judges the fit on its own training data; `held_out` draws new data instead."""
     spread = (
         gaussian_mean(lambda t: signal(t) ** 2, shift, 1) - gaussian_mean(signal, shift, 1) ** 2
     )
-    design = np.c_[
-        np.ones(SIZE), rng.normal(size=(SIZE, covariates)) + shift * np.eye(covariates)[0]
-    ]
-    y = signal(design[:, 1]) + rng.normal(size=SIZE) * np.sqrt(spread / quotient)
+
+    def draw():
+        x = rng.normal(size=(SIZE, covariates)) + shift * np.eye(covariates)[0]
+        return np.c_[np.ones(SIZE), x], signal(x[:, 0]) + rng.normal(size=SIZE) * np.sqrt(
+            spread / quotient
+        )
+
+    design, y = draw()
     alpha, slope, *others = coefficients = np.linalg.lstsq(design, y)[0]
+    design, y = draw() if held_out else (design, y)
     misfit = gaussian_mean(lambda t: (signal(t) - alpha - slope * t) ** 2, centers, DISPERSION)
     return Fit(
         design[:, 1],

@@ -100,7 +100,13 @@ class Frame(eqx.Module):
             # The rounded origin is what traced points can subtract; the rest follows it.
             coarse = self.origin.astype(points.dtype)
             return (((points - coarse) - (self.origin - coarse)) / self.unit).astype(self.dtype)
-        return ((points - self.origin) / self.unit).astype(self.dtype)
+        if is_traced((points, self.origin)):
+            return ((points - self.origin) / self.unit).astype(self.dtype)
+        # Column by column, as NumPy is several times slower along a short last axis.
+        placed = np.empty(points.shape, self.dtype)
+        for k, (origin, unit) in enumerate(zip(self.origin, self.unit, strict=True)):
+            np.multiply(points[..., k] - origin, 1 / unit, out=placed[..., k], casting="same_kind")
+        return placed
 
     def measure(self, scale: Numbers) -> Numbers:
         """A bandwidth, vector or matrix, in this frame's units."""

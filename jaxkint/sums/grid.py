@@ -6,7 +6,8 @@ and the few rows left over get exact sums. Clusters and heavy tails cost time, n
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,36 +27,70 @@ _NODES_PER_WIDTH = {1: 12.0, 2: 4.0, 3: 2.5}
 _MAX_REACH = 6.5
 # A window takes about as long as exact sums for this many rows.
 _ROWS_PER_BATCH = 256
-_MAX_WINDOWS = 64
+_WINDOWS_PER_GROUP = 8
 _CANDIDATES = 256
 _BATCH_GROUPS = 64
 # The grid's error is a share of the own term, so a leave-one-out sum below this many own terms
 # is computed exactly instead.
 _MIN_NEIGHBOURS = 2.0
+# A spline's weights on three nodes, as coefficients of 1, t and t² less its mean.
+_MEAN_SQUARE = 1 / 12
+_SPLINE_TERMS = ((1 / 6, 2 / 3, 1 / 6), (-0.5, 0.0, 0.5), (0.5, -1.0, 0.5))
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _splines(position: Array) -> tuple[Array, list[Array]]:
-    """The first of three nodes near each position, and their quadratic B-spline weights."""
-    nearest = jnp.round(position)
-    t = position - nearest
-    return nearest.astype(jnp.int32) - 1, [(t - 0.5) ** 2 / 2, 0.75 - t * t, (t + 0.5) ** 2 / 2]
+def _locate(positions: list[Array], nodes: int) -> tuple[Array, list[Array]]:
+    """The nearest node of the flattened lattice, and the offset from it along each axis."""
+    clipped = [jnp.clip(position, 1, nodes - 2) for position in positions]
+    nearest = [jnp.round(position) for position in clipped]
+    index = _flat([node.astype(jnp.int32) for node in nearest], nodes)
+    return index, [position - node for position, node in zip(clipped, nearest, strict=True)]
 
 
-def _stencil(positions: list[Array], nodes: int) -> tuple[Array, list[tuple[int, Array]]]:
-    """Each point's first node in the flattened lattice, and an (offset, weight) for 3^d nodes."""
-    firsts, weights = zip(*(_splines(jnp.clip(p, 1, nodes - 2)) for p in positions), strict=True)
+def _flat(index: Sequence, nodes: int) -> Any:
+    return functools.reduce(lambda total, k: total * nodes + k, index)
 
-    def flat(index: tuple) -> Any:
-        return functools.reduce(lambda total, k: total * nodes + k, index)
 
-    taps = [
-        (
-            flat(shift),
-            functools.reduce(jnp.multiply, [w[k] for w, k in zip(weights, shift, strict=True)]),
+def _spread(positions: list[Array], weights: Array, nodes: int) -> Array:
+    """Quadratic B-spline spreading, through each node's moments up to degree two.
+
+    A scatter is the slow step, and there are fewer moments than the 3^d nodes that a point meets.
+    """
+    d = len(positions)
+    index, offsets = _locate(positions, nodes)
+    factors = [(1.0, t, t * t - _MEAN_SQUARE) for t in offsets]
+    field = jnp.zeros((nodes**d, weights.shape[1]), weights.dtype)
+    moments = {
+        powers: field.at[index].add(
+            (weights.T * math.prod(f[p] for f, p in zip(factors, powers, strict=True))).T,
+            **_IN_BOUNDS,
         )
-        for shift in itertools.product(range(3), repeat=len(positions))
+        for powers in itertools.product(range(3), repeat=d)
+        if sum(powers) <= 2
+    }
+    for axis in reversed(range(d)):
+        stride, merged = nodes ** (d - 1 - axis), dict[tuple, Any]()
+        for (*rest, power), moment in moments.items():
+            left, middle, right = _SPLINE_TERMS[power]
+            shifted = (
+                left * jnp.roll(moment, -stride, 0)
+                + middle * moment
+                + right * jnp.roll(moment, stride, 0)
+            )
+            merged[tuple(rest)] = merged.get(tuple(rest), 0) + shifted
+        moments = merged
+    return moments[()]
+
+
+def _interpolate(positions: list[Array], field: Array, nodes: int) -> Array:
+    index, offsets = _locate(positions, nodes)
+    splines = [{-1: (t - 0.5) ** 2 / 2, 0: 0.75 - t * t, 1: (t + 0.5) ** 2 / 2} for t in offsets]
+    terms = [
+        math.prod(spline[k][:, None] for spline, k in zip(splines, shift, strict=True))
+        * field.at[index + _flat(shift, nodes)].get(**_IN_BOUNDS)
+        for shift in itertools.product((-1, 0, 1), repeat=len(positions))
     ]
-    return flat(firsts), taps
+    return functools.reduce(jnp.add, terms)
 
 
 def _blur_matrix(kernel: ProductKernel, spacing: Array, nodes: int) -> Array:
@@ -74,22 +109,12 @@ def _window_sum(
     d, columns = len(rows), weights.shape[1]
     nodes = _NODES[d]
     within = functools.reduce(jnp.logical_and, [(p >= 1) & (p <= nodes - 2) for p in sources])
-    weights = jnp.where(within[:, None], weights, 0)
-    first, taps = _stencil(sources, nodes)
-    field = jnp.zeros((nodes**d, columns), weights.dtype)
-    for offset, tap in taps:
-        field = field.at[first + offset].add(tap[:, None] * weights, mode="promise_in_bounds")
-
+    field = _spread(sources, jnp.where(within[:, None], weights, 0), nodes)
     for k in range(d):
         field = matmul(field.reshape(nodes, -1).T, _blur_matrix(kernel, spacing[k], nodes))
     field = field.reshape(columns, -1).T
 
-    first, taps = _stencil(rows, nodes)
-    near = [
-        tap[:, None] * field.at[first + offset].get(mode="promise_in_bounds")
-        for offset, tap in taps
-    ]
-    return functools.reduce(jnp.add, near)
+    return _interpolate(rows, field, nodes)
 
 
 def _busiest(points: Array, waiting: Array, half_width: Array) -> Array:
@@ -141,7 +166,16 @@ def _on_windows(
         jnp.ones(len(points), bool),
         jnp.array(True),
     )
-    return lax.scan(next_window, start, length=_MAX_WINDOWS)[0][:2]
+
+    # Most calls need one window, and skipping the rest by the group saves copying the state.
+    def next_group(state: tuple, _: None) -> tuple[tuple, None]:
+        return lax.cond(
+            state[2],
+            lambda: lax.scan(next_window, state, length=_WINDOWS_PER_GROUP)[0],
+            lambda: state,
+        ), None
+
+    return lax.scan(jax.checkpoint(next_group), start, length=_WINDOWS_PER_GROUP)[0][:2]
 
 
 def _finish_exactly(

@@ -68,9 +68,7 @@ def convolutions(
 
     def convolve(function: Callable, at: Array, some_axes: Axis) -> Array:
         box = (some_axes.edges[:, 0], some_axes.edges[:, -1])
-        return convolve_along_rays(
-            function, kernel, as_matrix(scale), at, box, fineness
-        )
+        return convolve_along_rays(function, kernel, as_matrix(scale), at, box, fineness)
 
     smoothed = convolve(lambda y: density(y)[:, None], jnp.concatenate([points, nodes]), wide_axes)[
         :, 0
@@ -131,7 +129,11 @@ def _separable(
         nodes, outer = axis.rule(-(-_OUTER_PANELS // (len(axis.edges) - 1)))
         of_density = wide_axis.smoother(kernel, width, jnp.concatenate([x, nodes]), count)
         of_ratio = axis.smoother(kernel, width, x, count)
-        return *jnp.split(of_density, [len(x)]), of_ratio, axis.functional(nodes[:, None], outer[:, None])
+        return (
+            *jnp.split(of_density, [len(x)]),
+            of_ratio,
+            axis.functional(nodes[:, None], outer[:, None]),
+        )
 
     at_sample, at_nodes, of_ratio, outer = along_axis(axes, wide_axes, widths, points.T)
     paired = transform_axes(density, at_nodes, outer)

@@ -222,5 +222,7 @@ def _terms(
     largest = jnp.max(jnp.abs(jnp.stack([fields[name] for name in TERMS])), axis=0)
     fields = {name: spoil_invalid(field, code) for name, field in fields.items()}
     too_rough = ~(gap <= _MAX_QUADRATURE_SHARE * largest) & (code == 0)
-    fields["code"] = code | flag_if(blowup != 0, Flag.DENOMINATOR) | flag_if(too_rough, Flag.QUADRATURE)
+    fields["code"] = (
+        code | flag_if(blowup != 0, Flag.DENOMINATOR) | flag_if(too_rough, Flag.QUADRATURE)
+    )
     return jax.tree.map(lambda field: field.reshape(values.shape[1:]), fields)
