@@ -44,6 +44,8 @@ def _on_full_lattice(distinct: Distinct, local: LocalBandwidth, blocks: int) -> 
     frequency = jnp.pi * (1 - (block + 0.5) / (2 * blocks))
     position = safe_divide(points - points[0], local.step)[:, np.arange(blocks) % points.shape[1]]
     ripples = jnp.cos(position * frequency + block) * math.sqrt(2 / max(blocks, 1))
+    # They stand for noise alone, so they must cancel in the jackknife's estimate of bias.
+    ripples -= ripples.sum(1, keepdims=True) / max(blocks, 1)
     return full & (counts > 1), jnp.where(full, ripples, 0)
 
 

@@ -52,7 +52,7 @@ def _flat(index: Sequence, nodes: int) -> Any:
 
 
 def _spread(positions: list[Array], weights: Array, nodes: int) -> Array:
-    """Quadratic B-spline spreading, through each node's moments up to degree two.
+    """Quadratic B-spline spreading, through the low moments of the points at each node.
 
     A scatter is the slow step, and there are fewer moments than the 3^d nodes that a point meets.
     """
@@ -66,7 +66,7 @@ def _spread(positions: list[Array], weights: Array, nodes: int) -> Array:
             **_IN_BOUNDS,
         )
         for powers in itertools.product(range(3), repeat=d)
-        if sum(powers) <= 2
+        if sum(powers) <= max(2, d)
     }
     for axis in reversed(range(d)):
         stride, merged = nodes ** (d - 1 - axis), dict[tuple, Any]()
