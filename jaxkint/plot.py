@@ -147,9 +147,8 @@ def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None)
         )
     ax.axvline(0, color="black", lw=0.5)
     _name_rows(ax, [f"{name} = {mean:.4g}" for name, mean in table["mean"].items()], table["ok"])
-    ax.set(
-        xlabel="distance from the reweighted mean, in posterior standard deviations", ylabel="site"
-    )
+    ax.set(xlabel="(estimate - reweighted mean) / sd", ylabel="site")
+    ax.set_ylim(top=-0.5 - max(1, len(table) / 6))  # room for the legend
     _legend(ax, handles)
     return ax
 
@@ -186,7 +185,6 @@ def region_risk(
     series = {"estimate": risks} if isinstance(risks, Estimate) else risks
     for k, ((label, risk), style) in enumerate(zip(series.items(), _styles(), strict=False)):
         ok = np.asarray(risk.ok)
-        ax.plot(centers, risk.value, ":", color=style["color"], lw=1)
         (handles[label],) = ax.plot(
             centers,
             np.where(ok, risk.value, np.nan),
@@ -198,6 +196,11 @@ def region_risk(
             ax.fill_between(
                 centers, *risk.interval(), where=ok.tolist(), color=style["color"], alpha=0.2, lw=0
             )
+    # Flagged values can be huge, and must not set the scale.
+    if any(np.any(risk.ok) for risk in series.values()):
+        ax.set_ylim(ax.get_ylim())
+    for risk, style in zip(series.values(), _styles(), strict=False):
+        ax.plot(centers, risk.value, ":", color=style["color"], lw=1)
     ax.set(xlabel="centre of the region", ylabel="risk in the region")
     _legend(ax, handles)
     return ax
@@ -250,7 +253,12 @@ def _error_label(data: "xr.Dataset", statistic: str) -> str:
 
 
 def _finish_log_log(ax: "Axes", xlabel: str, ylabel: str, handles: dict) -> "Axes":
+    from matplotlib import ticker
+
     ax.set(xscale="log", yscale="log", xlabel=xlabel, ylabel=ylabel)
+    ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     ax.grid(alpha=0.25)
     _legend(ax, handles)
     return ax

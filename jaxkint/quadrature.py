@@ -27,6 +27,8 @@ from jaxkint.sums.budget import metered
 MAX_DIMENSION = 128
 # Keeps every index within 32 bits, and the replicate weights within a few gigabytes.
 MAX_POINTS = 30_000_000
+# In spreads. A point further out, such as a file's fill value, would overflow float32 when squared.
+_FURTHEST = 1e12
 
 
 class Quadrature(eqx.Module):
@@ -47,13 +49,14 @@ class Quadrature(eqx.Module):
     @property
     def weights(self) -> Array:
         """Shape ``(n,)``, in the order of the rows: the integral is ``weights @ values``."""
-        return spoil_invalid(self.rule.weights[: len(self.sample.points)], self.rule.code)
+        weights = self.rule.weights[..., : self.sample.points.shape[-2]]
+        return spoil_invalid(weights, self.rule.code[..., None])
 
     @property
     def doubtful(self) -> Array:
         """Shape ``(n,)``: the points that raise a flag if an integrand is large at them."""
         levels = [jnp.zeros_like(self.rule.weights), *self.rule.suspicion.values()]
-        return jnp.stack(levels).sum(0)[: len(self.sample.points)] > 0
+        return jnp.stack(levels).sum(0)[..., : self.sample.points.shape[-2]] > 0
 
     def integrate(self, phi: Any) -> Estimate:
         """The integral of `phi`: a function of one point, or its n values. See `integrate`."""
@@ -212,7 +215,7 @@ def read_setup(
     size = padded_size(n)
     bounded = is_traced((lower, upper)) or bool(np.isfinite([lower, upper]).any())
     design = Design(
-        pad_rows(frame.place(points), size),
+        pad_rows(frame.place(points).clip(-_FURTHEST, _FURTHEST), size),
         np.arange(size) < n,
         pad_rows(inside, size),
         frame.place(lower),

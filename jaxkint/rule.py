@@ -73,6 +73,8 @@ class Rule(eqx.Module):
         relative_error = safe_sqrt(self.squared_error(flat / unit) + rounding**2)
 
         code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
+        # In dozens of dimensions a kernel's volume leaves the range of floats.
+        code |= flag_if(jnp.isnan(total) & (code == 0), Flag.SPARSE)
         code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)
         code |= flag_if((mass == 0) & (blowup == 0), Flag.UNSEEN)
         code |= flag_if(blowup != 0, Flag.DENOMINATOR)
@@ -80,7 +82,7 @@ class Rule(eqx.Module):
             code |= flag_if(matmul(level * jnp.abs(weights), size) > mass, flag)
 
         value = spoil_invalid(total, code)
-        stderr = spoil_invalid(relative_error * unit * (mass > 0) + jnp.abs(blowup), code)
+        stderr = spoil_invalid(relative_error * unit * jnp.sign(mass) + jnp.abs(blowup), code)
         shape = values.shape[1:]
         return value.reshape(shape), stderr.reshape(shape), code.reshape(shape)
 

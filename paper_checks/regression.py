@@ -99,6 +99,7 @@ def figure_1(output: Path) -> None:
             centers = shift + np.linspace(-half_width, half_width, 37)
             data = fit(np.random.default_rng(1), shift, centers)
             jk.plot.region_risk(centers, by_method(data, centers, shift), truth=data.truth, ax=ax)
+        zoom.locator_params(axis="x", nbins=5)
         whole.set_title(f"a = {shift:g}")
         loss = (data.y - data.predicted) ** 2
         risk = jax.jit(functools.partial(jk.region_risk, method=jk.LeaveOneOut()))(
@@ -119,6 +120,9 @@ def figure_2(output: Path, quick: bool) -> Iterator[Claim]:
     for shift, ax in zip(SHIFTS, axes, strict=True):
         errors = replicated(shift, 30 if quick else 100)[0]
         jk.plot.risk_errors(shift + OFFSETS, errors, ax=ax).set_title(f"a = {shift:g}")
+        ax.set_yscale(
+            "symlog", linthresh=2 * np.median(abs(errors["oracle"][:, len(OFFSETS) // 2]))
+        )
         median = {name: np.median(abs(e), axis=0) for name, e in errors.items()}
         rmse = {name: np.sqrt(np.mean(e**2, axis=0)) for name, e in errors.items()}
         oracle, kde = errors["oracle"], errors["KDE"]

@@ -106,7 +106,7 @@ def rates(output: Path, quick: bool) -> Iterator[Claim]:
         faster = rate + 2 * error < MONTE_CARLO_RATE
         if order > d:
             yield Claim(
-                f"Theorem 1, d = {d}, β = {order}: faster than n^(-1/2)",
+                f"Theorem 1, d = {d}, β = {order}: faster than n^(-1/2) at these sizes",
                 f"slope {bound:.2f}",
                 measured,
                 faster,

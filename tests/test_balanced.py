@@ -26,7 +26,7 @@ DESIGNS = {
     "gaussian": lambda rng, d: rng.normal(size=(N, d)),
     "heavy tails": lambda rng, d: rng.standard_cauchy((N, d)),
     "far cluster": lambda rng, d: rng.normal(size=(N, d)) + 1e3 * (rng.random((N, 1)) < 0.3),
-    "outlier": lambda rng, d: np.r_[rng.normal(size=(N - 1, d)), np.full((1, d), 1e9)],
+    "outlier": lambda rng, d: np.r_[rng.normal(size=(N - 1, d)), np.full((1, d), 1e30)],
     "rounded": lambda rng, d: rng.normal(size=(N, d)).round(1),
     "repeated": lambda rng, d: np.repeat(rng.normal(size=(N, d)), rng.geometric(0.6, N), 0)[:N],
 }
@@ -118,9 +118,10 @@ def test_an_integrand_that_no_point_sees_is_flagged(rng):
         jk.integrate(lambda t: t > 9, rng.normal(size=N))
 
 
-def test_too_many_dimensions_are_flagged_quoting_n_and_d(rng):
-    with pytest.warns(jk.AccuracyWarning, match="n = 200, d = 12"):
-        jk.integrate(lambda p: jnp.exp(-p @ p / 2), rng.normal(size=(200, 12)))
+@pytest.mark.parametrize("d", [12, 60])
+def test_too_many_dimensions_are_flagged_quoting_n_and_d(d, rng):
+    with pytest.warns(jk.AccuracyWarning, match=f"n = 200, d = {d}"):
+        jk.integrate(lambda p: jnp.exp(-p @ p / 2), rng.normal(size=(200, d)))
 
 
 def test_vmap_spoils_only_the_bad_elements(rng):

@@ -109,6 +109,13 @@ def test_real_blackjax_chains():
     np.testing.assert_allclose(posterior.expect(lambda p: jnp.exp(p["a"])).value, 3, atol=1e-3)
 
 
+def test_a_dict_of_chains_and_a_list_of_draws(rng):
+    x = rng.normal(size=(2, 200))
+    for draws in ({"a": x}, [{"a": value} for value in x.ravel()]):
+        posterior = jk.from_draws(draws, lambda p: normal(p["a"]), smooth=False)
+        np.testing.assert_array_equal(posterior.draws["a"], x.ravel())
+
+
 def test_real_emcee_run_in_every_layout(rng):
     def log_density(x):
         return np.sum(3 * x - np.exp(x))

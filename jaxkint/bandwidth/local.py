@@ -22,6 +22,8 @@ _BOXED_WIDTH = 1.25
 # The most that the bandwidth grows per unit of distance, for each dimension.
 _OPEN_SLOPE = 0.025
 _BOXED_SLOPE = 0.04
+# Between the widest and the narrowest kernel: an outlier's must not overflow float32.
+_MAX_VOLUME_RATIO = 1e16
 # A bound matters when the sample comes within this many of its own spreads of it.
 _REACHED = 0.25
 
@@ -74,7 +76,8 @@ def local_bandwidth(
     widths = _lower_envelope(z, z_landmarks, wanted, slope)
     # A kernel narrower than the rounding step would see the gaps in the lattice.
     widths = jnp.maximum(widths, jnp.max(step / axis_widths(scale)))
-    return LocalBandwidth(scale * widths.min(), widths / widths.min(), step, rounded)
+    factor = jnp.minimum(widths / widths.min(), _MAX_VOLUME_RATIO ** (1 / max(d, 2)))
+    return LocalBandwidth(scale * widths.min(), factor, step, rounded)
 
 
 def _local_spread(z: Array, references: Array, counts: Array) -> Array:

@@ -107,7 +107,11 @@ def _merge_chains(draws: Any, values: Any) -> tuple[Any, np.ndarray | None]:
             draws = pd.concat(draws)
         else:
             chains = [dict(c) if isinstance(c, Mapping) else as_numbers(c, "draws") for c in draws]
-            draws = jax.tree.map(lambda *parts: np.concatenate(parts), *chains)
+            # Many entries that are each too short for a chain are single draws.
+            shapes = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(chains[0])]
+            single = len(chains) >= MIN_DRAWS and min(shapes) < (MIN_DRAWS,)
+            join: Callable = np.stack if single and isinstance(chains[0], dict) else np.concatenate
+            draws = jax.tree.map(lambda *parts: join(parts), *chains)
     if isinstance(draws, tuple) and hasattr(draws, "_asdict"):
         raise TypeError("draws is a named tuple. Pass its positions, or draws._asdict().")
     values = None if values is None else as_numbers(values, "log_density")
@@ -115,6 +119,9 @@ def _merge_chains(draws: Any, values: Any) -> tuple[Any, np.ndarray | None]:
         draws = as_numbers(draws, "draws")
     leaves = jax.tree.leaves(draws) if isinstance(draws, dict | np.ndarray) else []
     grouped = isinstance(draws, np.ndarray) and draws.ndim == 3
+    if isinstance(draws, dict) and len(leading := {np.shape(a)[:2] for a in leaves}) == 1:
+        first_two = leading.pop()
+        grouped = len(first_two) == 2 and first_two[0] < MIN_DRAWS <= first_two[1]
     if values is not None and values.ndim == 2 and values.shape[1] > 1:
         grouped = bool(leaves) and all(np.shape(leaf)[:2] == values.shape for leaf in leaves)
     if not grouped:

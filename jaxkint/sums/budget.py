@@ -43,7 +43,9 @@ def metered(pairs: float, remedy: str, *, traced: bool, mesh: Mesh | None = None
     if traced or mesh is not None or pairs < MIN_PAIRS_FOR_BAR:
         yield
         return
-    with tqdm(total=pairs, desc="kernel sums", unit="pair", unit_scale=True, leave=False) as bar:
+    with tqdm(
+        total=pairs, desc="kernel sums", unit="pair", unit_scale=True, mininterval=1, leave=False
+    ) as bar:
         _open_bars.append(bar)
         try:
             yield

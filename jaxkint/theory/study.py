@@ -129,6 +129,7 @@ def study(
         unit_scale=True,
         unit="pair",
         delay=1,
+        mininterval=1,
         leave=False,
     ) as bar:
         for n, widths, cost in zip(counts, h, pairs, strict=True):
