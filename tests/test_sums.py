@@ -42,6 +42,13 @@ def test_a_tiny_leave_one_out_density_keeps_its_digits(rng):
     )
 
 
+def test_a_long_float32_sum_does_not_drift(rng):
+    x = np.sort(rng.normal(size=1_000_000)).astype(np.float32)
+    at = np.linspace(-1, 1, 256)
+    sums = jk.kernel_sum(x, 0.05, at=at, backend="exact")
+    np.testing.assert_allclose(sums[::64], dense.matrix(x, 0.05, at=at[::64]).sum(1), rtol=1e-6)
+
+
 def test_points_exactly_one_bandwidth_apart_count():
     sums = jk.kernel_sum(np.arange(40) * 3 + 1000, 3, kernel=jk.Rectangular())
     np.testing.assert_allclose(sums[1:-1], 3 / 6, rtol=1e-6)

@@ -23,6 +23,8 @@ _UNROLLED_COORDINATES = 48
 _MAX_UNROLLED_SOURCES = 16
 # A sweep is vectorised across rows, so it needs this many to keep the cores busy.
 _MIN_SWEEP_ROWS = 256
+# A long float32 total swallows small terms, so a long sweep adds up runs of sources first.
+_SOURCES_PER_RUN, _MAX_RUNS_UNSETTLED = 4096, 8
 
 
 class Rows(NamedTuple):
@@ -80,7 +82,7 @@ def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
     rows = jax.tree.map(lambda a: pad_rows(a, padded_size(m)), rows)
     points, inverse_widths = list(rows.points.T), list(rows.inverse_widths.T)
 
-    def add_sources(total: Array, chunk: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def add_sources(sums: tuple[Array, Array], chunk: tuple) -> tuple[tuple[Array, Array], None]:
         some_sources, some_weights, first = chunk
         terms = []
         for j in range(unrolled):
@@ -90,11 +92,16 @@ def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
             if rows.skipped is not None:
                 value = jnp.where(rows.skipped - first == j, 0, value)
             terms.append(value * some_weights[j])
-        return total + functools.reduce(jnp.add, terms), None
+        settled, recent = sums
+        if n > _SOURCES_PER_RUN * _MAX_RUNS_UNSETTLED:
+            full = first // unrolled % (_SOURCES_PER_RUN // unrolled) == 0
+            settled, recent = settled + jnp.where(full, recent, 0), jnp.where(full, 0, recent)
+        return (settled, recent + functools.reduce(jnp.add, terms)), None
 
     firsts = jnp.arange(0, n, unrolled, dtype=jnp.int32)
     chunks = (_chunks(sources, unrolled), _chunks(weights[:, 0], unrolled), firsts)
-    return lax.scan(add_sources, jnp.zeros_like(points[0]), chunks)[0][:m, None]
+    settled, recent = lax.scan(add_sources, (jnp.zeros_like(points[0]),) * 2, chunks)[0]
+    return (settled + recent)[:m, None]
 
 
 def _tiled_for_device(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
