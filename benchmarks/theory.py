@@ -72,7 +72,7 @@ def study_speed():
     show("32 bandwidths x 100 replicates, n = 2,000, d = 2", rows)
 
 
-def selection(n=500, replicates=20):
+def selection(n=500, replicates=8):
     rows = []
     for d in (1, 2):
         for name, problem in jk.catalogue(d).items():
