@@ -1,25 +1,25 @@
 """Integrals, posterior expectations and model evidence from the sample you already have."""
 
 from jaxkint import plot
-from jaxkint.estimate import Estimate
+from jaxkint.integrals.quadrature import Quadrature, integrate, quadrature
+from jaxkint.integrals.shift import region_risk, shift_weights
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radial, Rectangular
-from jaxkint.methods.balanced import Balanced
-from jaxkint.methods.baselines import ImportanceSampling, MonteCarlo
-from jaxkint.methods.paper import Corrected, LeaveOneOut, PlugIn
-from jaxkint.posterior.draws import from_draws
 from jaxkint.posterior.evidence import compare
-from jaxkint.posterior.models import from_model, from_numpyro
 from jaxkint.posterior.posterior import Posterior
-from jaxkint.quadrature import Quadrature, integrate, quadrature
-from jaxkint.shift import region_risk, shift_weights
-from jaxkint.smoothing import kernel_sum, loo_density
-from jaxkint.status import AccuracyWarning, Flag, Status
+from jaxkint.posterior.sources.arrays import from_draws
+from jaxkint.posterior.sources.models import from_model, from_numpyro
+from jaxkint.results.estimate import Estimate
+from jaxkint.results.status import AccuracyWarning, Flag, Status
+from jaxkint.sums.density import kernel_sum, loo_density
 from jaxkint.theory import bounds
 from jaxkint.theory.decomposition import Decomposition, decompose
 from jaxkint.theory.problems import Problem, catalogue
 from jaxkint.theory.rates import fit_rates
 from jaxkint.theory.selection import BandwidthChoice, select_bandwidth
 from jaxkint.theory.study import study
+from jaxkint.weights.balanced import Balanced
+from jaxkint.weights.baselines import ImportanceSampling, MonteCarlo
+from jaxkint.weights.paper import Corrected, LeaveOneOut, PlugIn
 
 __all__ = [
     "AccuracyWarning",

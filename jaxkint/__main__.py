@@ -11,7 +11,7 @@ from jax import Array
 from numpyro.infer import MCMC, NUTS
 
 import jaxkint as jk
-from jaxkint.estimate import plus_minus
+from jaxkint.results.estimate import plus_minus
 
 
 def show(label: str, result: jk.Estimate, exact: float) -> None:

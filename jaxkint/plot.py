@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxkint.estimate import Estimate
+from jaxkint.integrals.quadrature import Quadrature
 from jaxkint.posterior.posterior import Posterior
-from jaxkint.quadrature import Quadrature
+from jaxkint.results.estimate import Estimate
 from jaxkint.theory.decomposition import TERMS, Decomposition
 from jaxkint.theory.rates import fit_rates, typical_size
 

@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import norm
 
 import jaxkint as jk
-from jaxkint.methods import balanced
 from jaxkint.sums import operator
+from jaxkint.weights import balanced
 
 N = 20_000
 

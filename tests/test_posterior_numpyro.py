@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import jaxkint as jk
 from jaxkint.posterior import batches
-from jaxkint.posterior.sites import run_arguments
+from jaxkint.posterior.sources.sites import run_arguments
 
 COUNTS = np.array([3, 1, 4, 1, 5])
 SHAPE, RATE = 2 + COUNTS.sum(), 1 + len(COUNTS)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxkint.bandwidth.metric import neighbour_scale, rounding_step
 from jaxkint.bandwidth.rules import silverman_factor
 from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame
-from jaxkint.design import Distinct
+from jaxkint.inputs.design import Distinct
 from jaxkint.numerics import safe_sqrt, squared_distances
 
 # The density is measured at this many rows, among at most this many neighbours.

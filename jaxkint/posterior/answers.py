@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxkint.numerics import Numbers, matmul, namespace, safe_divide, safe_sqrt
-from jaxkint.rule import Rule
-from jaxkint.status import Flag, flag_if, spoil_invalid
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag, flag_if, spoil_invalid
 
 # From this Pareto shape on the variance is infinite, and an error bar means nothing.
 _MAX_PARETO_SHAPE = 0.5

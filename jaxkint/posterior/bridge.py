@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from jaxkint.design import BLOCKS
+from jaxkint.inputs.design import BLOCKS
 from jaxkint.posterior.gaussian import (
     Gaussian,
     fit_gaussian,
@@ -17,8 +17,8 @@ from jaxkint.posterior.gaussian import (
 )
 from jaxkint.posterior.modes import Mode
 from jaxkint.posterior.replicates import squared_error_of
-from jaxkint.rule import jackknife_variance
-from jaxkint.status import Flag
+from jaxkint.results.rule import jackknife_variance
+from jaxkint.results.status import Flag
 
 SCRAMBLES = 8
 _ITERATIONS = 20

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from jaxkint.design import BLOCKS
+from jaxkint.inputs.design import BLOCKS
 from jaxkint.posterior.chains import normalised
 from jaxkint.posterior.features import Features
 from jaxkint.posterior.modes import Mode

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from jaxkint.design import BLOCKS
+from jaxkint.inputs.design import BLOCKS
 
 # Longer series are averaged in runs first, which keeps the variance of their mean.
 _MAX_SERIES = 4096

@@ -10,7 +10,7 @@ from jaxkint.posterior.chains import chance_of_means
 from jaxkint.posterior.modes import Mode, radial_correlation
 from jaxkint.posterior.reciprocal import reciprocal
 from jaxkint.posterior.target import Target
-from jaxkint.status import Flag
+from jaxkint.results.status import Flag
 
 # Chances of a false flag. Draws straight from the sampler can only have failed to converge.
 _FALSE_ALARM = 0.015

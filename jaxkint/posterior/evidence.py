@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from jaxkint.estimate import Estimate
 from jaxkint.posterior.bridge import SCRAMBLES, mass_faults
 from jaxkint.posterior.replicates import squared_error_of
 from jaxkint.posterior.weights import Fit
-from jaxkint.status import Status
+from jaxkint.results.estimate import Estimate
+from jaxkint.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd

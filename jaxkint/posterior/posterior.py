@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.design import BLOCKS
-from jaxkint.estimate import Estimate
+from jaxkint.inputs.design import BLOCKS
 from jaxkint.inputs.integrand import check_values, map_over_rows
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.numerics import Numbers, is_traced
@@ -22,8 +21,9 @@ from jaxkint.posterior.evidence import log_evidence
 from jaxkint.posterior.summary import summary_table
 from jaxkint.posterior.target import Target
 from jaxkint.posterior.weights import DEFAULT_EVALUATIONS, Fit, fit_posterior
-from jaxkint.rule import Rule, apply_to_leaves
-from jaxkint.status import Status
+from jaxkint.results.estimate import Estimate
+from jaxkint.results.rule import Rule, apply_to_leaves
+from jaxkint.results.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,9 +6,9 @@ variants: the smoothing stopped halfway, and the outermost draws left out.
 
 import numpy as np
 
-from jaxkint.design import BLOCKS
+from jaxkint.inputs.design import BLOCKS
 from jaxkint.posterior.chains import normalised
-from jaxkint.rule import Rule, jackknife_bias, jackknife_variance
+from jaxkint.results.rule import Rule, jackknife_bias, jackknife_variance
 
 # The share of each variant's change that counts as error. The outermost draws are several, and
 # the unseen tail beyond them is worth about one.

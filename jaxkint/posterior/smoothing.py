@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array
 
 from jaxkint.kernels import Gaussian
-from jaxkint.methods.nodes import CAPACITY, MAX_UNPOOLED
-from jaxkint.methods.passes import balance
 from jaxkint.numerics import pad_rows, padded_size
 from jaxkint.posterior.chains import mean_error, normalised
 from jaxkint.posterior.modes import Mode
 from jaxkint.sums.cells import find_cells
 from jaxkint.sums.operator import kernel_operator
+from jaxkint.weights.nodes import CAPACITY, MAX_UNPOOLED
+from jaxkint.weights.passes import balance
 
 # In more dimensions almost every draw is in a sparse region, and the stage changes nothing.
 MAX_DIMENSION = 4

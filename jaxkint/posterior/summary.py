@@ -9,7 +9,7 @@ import numpy as np
 from jaxkint.inputs.sample import element_names
 from jaxkint.posterior import answers
 from jaxkint.posterior.batches import progress
-from jaxkint.rule import Rule
+from jaxkint.results.rule import Rule
 
 if TYPE_CHECKING:
     import pandas as pd

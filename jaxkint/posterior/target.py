@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkint.status import Flag
+from jaxkint.results.status import Flag
 
 # One n x d array of float64 stays within 800 MB. Sobol points end at 21,201 dimensions.
 MAX_ENTRIES = 100_000_000

@@ -15,8 +15,8 @@ from jaxkint.posterior.reciprocal import reciprocal
 from jaxkint.posterior.replicates import as_rule, plain_columns
 from jaxkint.posterior.smoothing import smoothed_weights
 from jaxkint.posterior.target import Target
-from jaxkint.rule import Rule
-from jaxkint.status import Flag
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag
 
 DEFAULT_EVALUATIONS = 4096
 _MIN_EVALUATIONS_PER_MODE = 256

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkint.design import scramble
+from jaxkint.inputs.design import scramble
 from jaxkint.numerics import safe_divide
 
 # The sides of the cubes, in bandwidths: the finest that is of use, and a size that always fits.

@@ -13,7 +13,7 @@ from jaxkint.bandwidth.rules import column_spread
 from jaxkint.bandwidth.scale import as_matrix
 from jaxkint.kernels import Kernel, ProductKernel
 from jaxkint.numerics import matmul, one_at_a_time
-from jaxkint.rule import weighted_sum
+from jaxkint.results.rule import weighted_sum
 from jaxkint.theory.panels import Axis, contract_rows, grid_points, transform_axes
 from jaxkint.theory.rays import convolve_along_rays
 

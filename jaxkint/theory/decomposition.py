@@ -13,16 +13,16 @@ from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.integrand import map_over_points, read_values
 from jaxkint.inputs.options import read_bounds
 from jaxkint.inputs.sample import Sample
+from jaxkint.integrals.quadrature import read_setup
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.methods.baselines import check_density, log_density_at
-from jaxkint.methods.paper import LeaveOneOut
 from jaxkint.numerics import is_traced, safe_divide
-from jaxkint.quadrature import read_setup
-from jaxkint.rule import weighted_sum
-from jaxkint.status import Flag, Status, flag_if, spoil_invalid
+from jaxkint.results.rule import weighted_sum
+from jaxkint.results.status import Flag, Status, flag_if, spoil_invalid
 from jaxkint.sums.budget import metered
 from jaxkint.sums.operator import kernel_operator
 from jaxkint.theory.convolutions import PANELS, Convolutions, convolutions
+from jaxkint.weights.baselines import check_density, log_density_at
+from jaxkint.weights.paper import LeaveOneOut
 
 TERMS = ("M", "W", "B", "R")
 # The quadrature's error is its gap to a rule with this share of the nodes.

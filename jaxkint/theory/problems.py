@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from jaxkint.methods.baselines import check_density
 from jaxkint.theory.decomposition import as_one_function
+from jaxkint.weights.baselines import check_density
 
 _BUMP_POWER = 6
 

@@ -12,20 +12,20 @@ from jax import Array, lax
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.design import BLOCKS, Design, find_distinct
+from jaxkint.inputs.design import BLOCKS, Design, find_distinct
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
+from jaxkint.integrals.quadrature import read_setup
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, Radial
-from jaxkint.methods.balanced import Balanced
-from jaxkint.methods.base import Method
-from jaxkint.methods.box import box_moments
-from jaxkint.methods.paper import DensityMethod, LeaveOneOut
 from jaxkint.numerics import is_traced, pad_rows, safe_divide
-from jaxkint.quadrature import read_setup
-from jaxkint.rule import weighted_sum
-from jaxkint.status import Flag, Status, flag_if, spoil_invalid
+from jaxkint.results.rule import weighted_sum
+from jaxkint.results.status import Flag, Status, flag_if, spoil_invalid
 from jaxkint.sums.budget import metered
 from jaxkint.sums.operator import kernel_operator
+from jaxkint.weights.balanced import Balanced
+from jaxkint.weights.base import Method
+from jaxkint.weights.box import box_moments
+from jaxkint.weights.paper import DensityMethod, LeaveOneOut
 
 _FORMULAS = ("silverman", "scott", "theorem")
 _CRITERIA = ("likelihood", "simulation")

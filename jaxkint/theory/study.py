@@ -14,15 +14,15 @@ from tqdm import tqdm
 
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
+from jaxkint.integrals.quadrature import integrate, read_setup
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.methods.base import Method
-from jaxkint.methods.paper import DensityMethod, LeaveOneOut
-from jaxkint.quadrature import integrate, read_setup
-from jaxkint.rule import weighted_sum
+from jaxkint.results.rule import weighted_sum
 from jaxkint.sums.budget import PAIRS_PER_STEP, require_feasible
 from jaxkint.sums.sharded import across_devices
 from jaxkint.theory.decomposition import TERMS, decompose
 from jaxkint.theory.problems import Problem
+from jaxkint.weights.base import Method
+from jaxkint.weights.paper import DensityMethod, LeaveOneOut
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxkint.bandwidth.local import LocalBandwidth
-from jaxkint.design import BLOCKS, Distinct, kept_rows
+from jaxkint.inputs.design import BLOCKS, Distinct, kept_rows
 from jaxkint.numerics import matmul, safe_divide
 from jaxkint.sums.cells import find_cells
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkint.numerics import Numbers, matmul, namespace, safe_sqrt
-from jaxkint.status import Flag, flag_if, spoil_invalid
+from jaxkint.results.status import Flag, flag_if, spoil_invalid
 
 # Past this share of the sum of |weight * value|, a few points make the error bar.
 MAX_RELATIVE_ERROR = 0.1

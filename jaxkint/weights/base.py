@@ -6,11 +6,11 @@ from typing import ClassVar
 import equinox as eqx
 from jax import Array
 
-from jaxkint.design import Design
+from jaxkint.inputs.design import Design
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
 from jaxkint.numerics import Numbers
-from jaxkint.rule import Rule
+from jaxkint.results.rule import Rule
 
 # The share of the sum of |weight * value| that doubtful points may carry without a flag.
 TOLERATED_SHARE = 0.08

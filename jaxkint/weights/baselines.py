@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.design import BLOCKS, Design, find_distinct, kept_rows
+from jaxkint.inputs.design import BLOCKS, Design, find_distinct, kept_rows
 from jaxkint.inputs.integrand import map_over_points
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
-from jaxkint.methods.base import Method
 from jaxkint.numerics import is_traced, namespace, pad_rows, safe_divide
-from jaxkint.rule import Rule
-from jaxkint.status import Flag, flag_if
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag, flag_if
+from jaxkint.weights.base import Method
 
 # Evidence of serial correlation, or against uniformity, in standard errors.
 _SERIAL_SCORE = 3.0

@@ -12,22 +12,22 @@ from jax.sharding import Mesh
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.design import BLOCKS, Design
-from jaxkint.estimate import Estimate
+from jaxkint.inputs.design import BLOCKS, Design
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import require_rows
 from jaxkint.inputs.sample import Form, read_points, read_sample
+from jaxkint.integrals.quadrature import read_setup
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.methods.balanced import Balanced
-from jaxkint.methods.base import Method
-from jaxkint.methods.box import box_moments
 from jaxkint.numerics import Numbers, is_traced, namespace, pad_rows, padded_size, safe_divide
-from jaxkint.quadrature import read_setup
-from jaxkint.rule import Rule
-from jaxkint.status import Flag, Status, flag_if, spoil_invalid
+from jaxkint.results.estimate import Estimate
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag, Status, flag_if, spoil_invalid
 from jaxkint.sums.budget import metered
 from jaxkint.sums.operator import kernel_operator, uses_grid
+from jaxkint.weights.balanced import Balanced
+from jaxkint.weights.base import Method
+from jaxkint.weights.box import box_moments
 
 # A region is reached when it holds this many effective points, which skewed losses need for an
 # error bar, and when the weights find all but this share of its mass, give or take their error.

@@ -7,17 +7,17 @@ from jax import Array, lax
 
 from jaxkint.bandwidth.local import fixed_bandwidth, local_bandwidth
 from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame, volume
-from jaxkint.design import Design, find_distinct
+from jaxkint.inputs.design import Design, find_distinct
 from jaxkint.kernels import Kernel
-from jaxkint.methods.base import TOLERATED_SHARE, Method
-from jaxkint.methods.box import box_moments, is_round
-from jaxkint.methods.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
-from jaxkint.methods.passes import EXTRA_SUMS, PASSES, balance
-from jaxkint.methods.polynomials import fit_polynomials
 from jaxkint.numerics import safe_divide
-from jaxkint.rule import Rule, jackknife_bias
-from jaxkint.status import Flag, flag_if
+from jaxkint.results.rule import Rule, jackknife_bias
+from jaxkint.results.status import Flag, flag_if
 from jaxkint.sums.operator import Operator, kernel_operator, uses_grid
+from jaxkint.weights.base import TOLERATED_SHARE, Method
+from jaxkint.weights.box import box_moments, is_round
+from jaxkint.weights.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
+from jaxkint.weights.passes import EXTRA_SUMS, PASSES, balance
+from jaxkint.weights.polynomials import fit_polynomials
 
 # A point is at the sample's edge when its neighbours' centre is this many bandwidths off.
 _EDGE_SHIFT = 0.3

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxkint.posterior.posterior import Posterior, build_posterior
-from jaxkint.posterior.saved import read_saved
+from jaxkint.posterior.sources.saved import read_saved
 from jaxkint.posterior.target import Target, require_finite_density, require_size
-from jaxkint.status import Flag
+from jaxkint.results.status import Flag
 
 if TYPE_CHECKING:
-    from jaxkint.posterior.sites import Model, Sites
+    from jaxkint.posterior.sources.sites import Model, Sites
 
 # A transform and its inverse agree to this in float32, even close to a bound.
 _ROUND_TRIP = 0.02
@@ -38,7 +38,7 @@ def from_numpyro(
     smooth, calibrate
         False turns that stage off.
     """
-    from jaxkint.posterior.sites import Model, run_arguments
+    from jaxkint.posterior.sources.sites import Model, run_arguments
 
     if not hasattr(mcmc, "get_samples"):
         raise TypeError(
@@ -98,7 +98,7 @@ def from_model(
     smooth, calibrate
         False turns that stage off.
     """
-    from jaxkint.posterior.sites import Model
+    from jaxkint.posterior.sources.sites import Model
 
     if not isinstance(model_args, tuple | list):
         raise TypeError("model_args must be a tuple: for one argument, write model_args=(x,).")
@@ -128,7 +128,7 @@ def _misread_sites(mcmc: Any, free: "Sites", samples: "Sites") -> list[str]:
 
 def _undo_postprocessing(mcmc: Any, samples: "Sites", misread: list[str]) -> "Sites":
     """The raw draws of those `misread` sites that inverting the sampler's transforms recovers."""
-    from jaxkint.posterior.sites import run_arguments
+    from jaxkint.posterior.sources.sites import run_arguments
 
     try:
         stored = {name: samples[name] for name in misread}

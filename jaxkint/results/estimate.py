@@ -10,7 +10,7 @@ from jax import Array
 from scipy.special import stdtrit
 
 from jaxkint.numerics import is_traced
-from jaxkint.status import Status
+from jaxkint.results.status import Status
 
 _MAX_ROWS_SHOWN = 24
 

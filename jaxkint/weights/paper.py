@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.design import Design, find_distinct, kept_rows
+from jaxkint.inputs.design import Design, find_distinct, kept_rows
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
-from jaxkint.methods.base import TOLERATED_SHARE, Method
 from jaxkint.numerics import is_traced, safe_divide
-from jaxkint.rule import Rule, jackknife_bias
-from jaxkint.status import Flag
+from jaxkint.results.rule import Rule, jackknife_bias
+from jaxkint.results.status import Flag
 from jaxkint.sums.operator import kernel_operator, uses_grid
+from jaxkint.weights.base import TOLERATED_SHARE, Method
 
 # The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.
 _WIDER = math.sqrt(2)

@@ -9,19 +9,19 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxkint.design import BLOCKS, Design
-from jaxkint.estimate import Estimate
+from jaxkint.inputs.design import BLOCKS, Design
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.options import inside_bounds, is_valid_scale, read_bandwidth, read_bounds
 from jaxkint.inputs.rank import is_flat, require_rows
 from jaxkint.inputs.sample import Frame, Sample, read_sample
 from jaxkint.kernels import Gaussian, Kernel, check_kernel
-from jaxkint.methods.balanced import Balanced
-from jaxkint.methods.base import Method
 from jaxkint.numerics import Numbers, is_traced, namespace, one_at_a_time, pad_rows, padded_size
-from jaxkint.rule import Rule, apply_to_leaves
-from jaxkint.status import Flag, Status, spoil_invalid
+from jaxkint.results.estimate import Estimate
+from jaxkint.results.rule import Rule, apply_to_leaves
+from jaxkint.results.status import Flag, Status, spoil_invalid
 from jaxkint.sums.budget import metered
+from jaxkint.weights.balanced import Balanced
+from jaxkint.weights.base import Method
 
 # No sample that fits in memory fills more dimensions, and compile time grows with them.
 MAX_DIMENSION = 128

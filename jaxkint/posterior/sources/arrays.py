@@ -15,7 +15,7 @@ from jaxkint.inputs.sample import Sample, read_sample
 from jaxkint.posterior.batches import batched, progress
 from jaxkint.posterior.posterior import Posterior, build_posterior
 from jaxkint.posterior.target import MIN_DRAWS, Target, require_finite_density, require_size
-from jaxkint.status import Flag
+from jaxkint.results.status import Flag
 
 # The check for collinear columns costs n d², and needs several rows for each column.
 _MAX_RANK_DIMENSION = 256

@@ -1,0 +1,1 @@
+"""Integrals, and risks under covariate shift, from points of unknown density."""

@@ -1,0 +1,1 @@
+"""The ways in: each reads one kind of sampler output."""

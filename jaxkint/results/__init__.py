@@ -1,0 +1,1 @@
+"""Estimates, their flags, and the replicates that make their error bars."""
