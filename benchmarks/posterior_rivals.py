@@ -3,8 +3,11 @@
 import numpy as np
 from scipy import linalg, special, stats
 
-_LANDMARKS = 2000
-_NUGGETS = (1e-7, 1e-3, 1.0)
+#: Squared kernel lengths, as multiples of the mean squared distance between draws.
+_LENGTHS = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+#: Shares of the kernel's diagonal that are added to it.
+_NUGGETS = (1e-11, 1e-7, 1e-3)
+_VALIDATION_DRAWS = 1000
 
 
 def _quadratic_features(x, scores):
@@ -20,36 +23,95 @@ def zero_variance(x, scores, values):
     return np.linalg.lstsq(_quadratic_features(x, scores), values)[0][0]
 
 
-def semi_exact(x, scores, values):
-    """Semi-exact control functionals: second order, a Gaussian Stein kernel, the median length.
+def _stein_kernel(z, g, squared_length):
+    """The operator Laplacian + g . grad, on both arguments of 1 / (1 + |x - y|^2 / length^2)."""
+    d, squares, along = z.shape[1], np.sum(z * z, 1), np.sum(z * g, 1)
+    kernel = np.empty((len(z), len(z)))
+    for start in range(0, len(z), 64):
+        i, j = slice(start, start + 64), slice(start, None)
+        distance = np.maximum(squares[i, None] + squares[j] - 2 * z[i] @ z[j].T, 0)
+        # Each point's score, along the difference of the two points.
+        left, right = along[i, None] - g[i] @ z[j].T, z[i] @ g[j].T - along[j]
+        q = 1 / (squared_length + distance)
+        u = distance * q
+        bracket = (
+            48 * u * u + (d + 2) * (d - 12 * u) + (d + 2 - 6 * u) * (left - right) - left * right
+        )
+        kernel[i, j] = 2 * squared_length * q * q * (4 * q * bracket + g[i] @ g[j].T)
+        kernel[j, i] = kernel[i, j].T
+    return kernel
 
-    The cost is cubic, so the distinct draws are thinned to 2,000. Each function gets the nugget
-    with the least leave-one-out error.
+
+def _polynomials(z, g):
+    """Second-order features if there are two draws for each, and otherwise first-order ones."""
+    n, d = z.shape
+    return _quadratic_features(z, g) if (d + 1) * (d + 2) <= n else np.c_[np.ones(n), g]
+
+
+def _root(kernel, nugget):
+    """A Cholesky factor, with a larger nugget if rounding calls for one."""
+    padded = kernel.copy()
+    np.fill_diagonal(padded, (1 + nugget) * np.diag(kernel))
+    root, failed = linalg.lapack.dpotrf(padded.T, lower=1, overwrite_a=1)
+    if failed and nugget >= 1:
+        raise np.linalg.LinAlgError("The Stein kernel is not positive definite.")
+    return _root(kernel, 100 * nugget) if failed else root
+
+
+def _leave_one_out(root, basis, values):
+    """The mean squared leave-one-out error of each column of values."""
+    inverse = linalg.lapack.dtrtri(root, lower=1)[0]
+    q = linalg.qr(inverse @ basis, mode="economic")[0]
+    inverse -= q @ (q.T @ inverse)
+    errors = inverse.T @ (inverse @ values) / np.sum(inverse**2, axis=0)[:, None]
+    return np.mean(errors**2, axis=0)
+
+
+def _weights(root, basis):
+    whitened = linalg.solve_triangular(root, basis, lower=True)
+    r = np.linalg.qr(whitened, mode="r")
+    first = linalg.cho_solve((r, False), np.eye(len(r))[0])
+    return linalg.solve_triangular(root, whitened @ first, lower=True, trans="T")
+
+
+def semi_exact(x, scores, values):
+    """Semi-exact control functionals (South, Karvonen, Nemeth, Girolami and Oates).
+
+    It fits all the distinct draws, whitened, with the second-order Stein operator on a rational
+    quadratic kernel. Each column of values gets its own length and nugget, by leave-one-out error
+    on 1,000 draws. As the cost is cubic, the columns share a shortlist of three settings, or
+    fewer in high dimensions.
     """
+    x, scores, values = (np.asarray(a, float) for a in (x, scores, values))
     rows = np.sort(np.unique(x, axis=0, return_index=True)[1])
-    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _LANDMARKS)).astype(int)]
     factor = np.linalg.cholesky(np.atleast_2d(np.cov(x.T)))
     z, g = np.linalg.solve(factor, (x[rows] - x.mean(0)).T).T, scores[rows] @ factor
-    squares, along = np.sum(z * z, 1), np.sum(z * g, 1)
-    distance = squares[:, None] + squares - 2 * z @ z.T
-    length = np.median(distance) / 2
-    drift = along[:, None] + along - z @ g.T - g @ z.T
-    kernel = np.exp(-distance / (2 * length)) * (
-        (z.shape[1] + drift - distance / length) / length + g @ g.T
-    )
-    basis = _quadratic_features(z, g)
-    estimates, errors = [], []
-    for nugget in _NUGGETS:
-        factor = linalg.cholesky(kernel + nugget * np.diag(np.diag(kernel)), lower=True)
-        root = linalg.lapack.dtrtri(factor, lower=1)[0]
-        solved = root.T @ (root @ basis)
-        projection = np.linalg.solve(basis.T @ solved, solved.T)
-        fit = projection @ values[rows]
-        residual = root.T @ (root @ (values[rows] - basis @ fit))
-        diagonal = np.sum(root**2, axis=0) - np.sum(solved * projection.T, axis=1)
-        estimates.append(fit[0])
-        errors.append(np.mean((residual / diagonal[:, None]) ** 2, axis=0))
-    return np.choose(np.argmin(errors, axis=0), estimates)
+    basis, values = _polynomials(z, g), values[rows]
+    lengths = 2 * z.shape[1] * np.array(_LENGTHS)
+
+    # The subset may be too small for the quadratic terms, so they are taken out beforehand.
+    few = np.linspace(0, len(z) - 1, min(len(z), _VALIDATION_DRAWS)).astype(int)
+    fit = np.linalg.solve(basis.T @ basis, basis.T @ values)
+    residuals, small_basis = values[few] - basis[few] @ fit, _polynomials(z[few], g[few])
+    settings, errors = [], []
+    for length in lengths:
+        kernel = _stein_kernel(z[few], g[few], length)
+        for nugget in _NUGGETS:
+            settings.append((length, nugget))
+            errors.append(_leave_one_out(_root(kernel, nugget), small_basis, residuals))
+    losses = np.log(np.array(errors) + 1e-20 * values.var(0) + np.finfo(float).tiny)
+
+    shortlist, best, width = [], np.inf, basis.shape[1] + 3 * z.shape[1]
+    for _ in range(3 if width < 500 else 2 if width < 1100 else 1):
+        shortlist.append(np.argmin(np.minimum(losses, best).sum(1)))
+        best = losses[shortlist].min(0)
+    choices = np.array(shortlist)[np.argmin(losses[shortlist], axis=0)]
+    estimates = np.empty(values.shape[1])
+    for k in np.unique(choices):
+        length, nugget = settings[k]
+        weights = _weights(_root(_stein_kernel(z, g, length), nugget), basis)
+        estimates[choices == k] = weights @ values[:, choices == k]
+    return estimates
 
 
 def _bridge(at_draws, at_new, effective):

@@ -1,60 +1,40 @@
-"""Twelve numpyro models whose posterior summaries and evidence are known exactly.
+"""Twenty-two posteriors whose summaries and evidence are known exactly.
 
-Each has one latent vector, in unconstrained coordinates. Truths are closed forms, or sums over a
-fine deterministic grid in one or two dimensions.
+``CASES`` maps a name to a function that builds the ``Case``. Each has one unconstrained vector:
+scales appear as logarithms, and group effects are not centred. All data are simulated.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from scipy import special, stats
+from jax.scipy.stats import cauchy, norm
+from jax.scipy.stats import t as student_t
+from scipy import interpolate, special, stats
 
-TAIL = 0.9
+from benchmarks.posterior_truths import (
+    Case,
+    Truth,
+    generalised_linear,
+    independent_groups,
+    linear_gaussian,
+    of_laws,
+    on_grid,
+)
 
-
-class Truth(NamedTuple):
-    means: np.ndarray
-    squares: np.ndarray
-    #: The level that each coordinate exceeds with probability 1 - TAIL.
-    thresholds: np.ndarray
-    log_evidence: float
-
-
-class Case(NamedTuple):
-    d: int
-    log_density: Callable
-    truth: Truth
-
-    def model(self):
-        x = numpyro.sample("x", dist.Normal(0, 5).expand([self.d]).to_event(1))
-        numpyro.factor("rest", self.log_density(x) - dist.Normal(0, 5).log_prob(x).sum())
+__all__ = ["CASES", "TUNING", "Case", "Truth"]
 
 
-def _summaries(grid, mass):
-    mass = mass / mass.sum()
-    return mass @ grid, mass @ grid**2, np.interp(TAIL, np.cumsum(mass) - mass / 2, grid)
+def _half(law, log_scale, width=1.0):
+    """The log density of the logarithm of a scale with a half-normal or half-Cauchy prior."""
+    return jnp.sum(law.logpdf(jnp.exp(log_scale), 0, width) + log_scale + np.log(2))
 
 
-def on_grid(log_density, *ranges, nodes=2001):
-    axes = [np.linspace(*ends, nodes if len(ranges) > 1 else 200_001) for ends in ranges]
-    points = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-    with jax.enable_x64(True):
-        logs = np.asarray(jax.lax.map(log_density, points.reshape(-1, len(axes)), batch_size=65536))
-    mass = special.softmax(logs).reshape(points.shape[:-1])
-    margins = [np.moveaxis(mass, k, 0).reshape(len(axis), -1).sum(1) for k, axis in enumerate(axes)]
-    cell = np.prod([axis[1] - axis[0] for axis in axes])
-    summaries = np.transpose([_summaries(*pair) for pair in zip(axes, margins, strict=True)])
-    return Case(len(axes), log_density, Truth(*summaries, special.logsumexp(logs) + np.log(cell)))
-
-
-def of_laws(laws, log_density, log_evidence):
-    rows = [(law.mean(), law.moment(2), law.ppf(TAIL)) for law in laws]
-    return Case(len(laws), log_density, Truth(*np.transpose(rows), log_evidence))
+def _columns(rng, n, p, correlation):
+    """Standard normal covariates, whose correlations decay with the distance between columns."""
+    lags = np.abs(np.arange(p) - np.arange(p)[:, None])
+    return rng.normal(size=(n, p)) @ np.linalg.cholesky(correlation**lags).T
 
 
 def poisson_rate():
@@ -63,14 +43,14 @@ def poisson_rate():
     )
 
 
-def logistic():
+def small_logistic():
     rng = np.random.default_rng(1)
     t = rng.normal(size=30)
     signs = np.where(rng.random(30) < special.expit(0.5 + 1.5 * t), 1, -1)
     return on_grid(
-        lambda x: jax.nn.log_sigmoid(signs * (x[0] + x[1] * t)).sum() - x @ x / 18,
-        (-5, 7),
-        (-4, 14),
+        lambda x: jax.nn.log_sigmoid(signs * (x[0] + x[1] * t)).sum() + norm.logpdf(x, 0, 3).sum(),
+        (-8, 10),
+        (-5, 18),
     )
 
 
@@ -80,10 +60,7 @@ def banana():
 
 def two_modes():
     def log_density(x):
-        left, right = (
-            dist.Normal(-1.7, 0.7).log_prob(x).sum(),
-            dist.Normal(0.9, 1.0).log_prob(x).sum(),
-        )
+        left, right = norm.logpdf(x, -1.7, 0.7).sum(), norm.logpdf(x, 0.9, 1.0).sum()
         return jnp.logaddexp(left + np.log(0.3), right + np.log(0.7))
 
     return on_grid(log_density, (-8, 9), (-8, 9))
@@ -91,12 +68,23 @@ def two_modes():
 
 def student(d, freedom):
     shape = 0.5 + 0.5 * np.eye(d)
-    law = dist.MultivariateStudentT(freedom, np.zeros(d), np.linalg.cholesky(shape))
-    return of_laws([stats.t(freedom)] * d, lambda x: law.log_prob(x), 0.0)
+    precision = np.linalg.inv(shape)
+    peak = stats.multivariate_t(shape=shape, df=freedom).logpdf(np.zeros(d))
+    return of_laws(
+        [stats.t(freedom)] * d,
+        lambda x: peak - (freedom + d) / 2 * jnp.log1p(x @ precision @ x / freedom),
+        0.0,
+    )
+
+
+def log_gammas(d):
+    shapes = np.linspace(2, 8, d)
+    laws = [stats.loggamma(a) for a in shapes]
+    return of_laws(laws, lambda x: jnp.sum(shapes * x - jnp.exp(x)), special.gammaln(shapes).sum())
 
 
 def regression(p, n):
-    """Conjugate linear regression: p coefficients and the log precision."""
+    """Conjugate linear regression: p coefficients, then the log of a Gamma(2, 2) precision."""
     rng = np.random.default_rng(p)
     design = rng.normal(size=(n, p)) + 0.5 * rng.normal(size=(n, 1))
     y = design @ rng.normal(size=p) + rng.normal(size=n)
@@ -110,69 +98,225 @@ def regression(p, n):
 
     def log_density(x):
         spread = jnp.exp(-x[-1] / 2)
-        prior = (
-            dist.Gamma(2, 2).log_prob(jnp.exp(x[-1]))
-            + x[-1]
-            + dist.Normal(0, spread).log_prob(x[:-1]).sum()
-        )
-        return prior + dist.Normal(design @ x[:-1], spread).log_prob(y).sum()
+        prior = np.log(4) + 2 * (x[-1] - jnp.exp(x[-1])) + norm.logpdf(x[:-1], 0, spread).sum()
+        return prior + norm.logpdf(y, design @ x[:-1], spread).sum()
 
     evidence = stats.multivariate_t(np.zeros(n), np.eye(n) + design @ design.T, df=4).logpdf(y)
     return of_laws([*laws, stats.loggamma(shape, loc=-np.log(rate))], log_density, evidence)
 
 
-def log_gammas(d):
-    shapes = np.linspace(2, 8, d)
-    laws = [stats.loggamma(a) for a in shapes]
-    return of_laws(laws, lambda x: jnp.sum(shapes * x - jnp.exp(x)), special.gammaln(shapes).sum())
-
-
-def hierarchy(groups):
-    """Normal means, not centred: the log spread, the overall mean, then each group's effect."""
-    rng = np.random.default_rng(groups)
-    noise = rng.uniform(0.8, 1.6, groups)
-    y = 1 + rng.normal(size=groups) * np.hypot(0.8, noise)
-
-    def log_density(x):
-        prior = dist.Normal(-0.5, 0.7).log_prob(x[0]) + dist.Normal(0, 2).log_prob(x[1])
-        fit = dist.Normal(x[1] + jnp.exp(x[0]) * x[2:], noise).log_prob(y).sum()
-        return prior + dist.Normal().log_prob(x[2:]).sum() + fit
-
-    # Given the spread, everything else is Gaussian.
-    grid = np.linspace(-6, 3, 20_001)
-    spread = np.exp(grid)[:, None]
-    variance = spread**2 + noise**2
-    overall_variance = 1 / (1 / 4 + np.sum(1 / variance, 1, keepdims=True))
-    overall = overall_variance * np.sum(y / variance, 1, keepdims=True)
-    logs = stats.norm.logpdf(y, overall, np.sqrt(variance)).sum(1) + stats.norm.logpdf(
-        grid, -0.5, 0.7
-    )
-    logs += (stats.norm.logpdf(overall, 0, 2) + np.log(2 * np.pi * overall_variance) / 2)[:, 0]
-    mass, pull = special.softmax(logs), spread / variance
-    means = np.c_[overall, pull * (y - overall)]
-    deviations = np.sqrt(np.c_[overall_variance, noise**2 / variance + pull**2 * overall_variance])
-    level = mass @ means
-    for _ in range(12):
-        law = stats.norm(means, deviations)
-        level -= (mass @ law.cdf(level) - TAIL) / (mass @ law.pdf(level))
-    rest = [mass @ means, mass @ (means**2 + deviations**2), level]
-    evidence = special.logsumexp(logs) + np.log(grid[1] - grid[0])
-    return Case(
-        groups + 2, log_density, Truth(*np.c_[list(_summaries(grid, mass)), rest], evidence)
+def _normal_groups(y, noise, log_prior, width, at):
+    return linear_gaussian(
+        y,
+        lambda h, z: z[0] + jnp.exp(h[0]) * z[1:],
+        lambda h: noise,
+        log_prior,
+        np.r_[width, np.ones(len(y))],
+        at,
     )
 
 
+def schools():
+    """Eight noisy effects: their mean, the log of their half-Cauchy spread, then each effect."""
+    rng = np.random.default_rng(8)
+    noise = rng.uniform(9, 18, 8)
+    y = 6 + rng.normal(size=8) * np.hypot(5, noise)
+    return _normal_groups(y, noise, lambda h: _half(cauchy, h, 5), 5, at=[1])
+
+
+def groups(count, at):
+    """A meta-analysis: the mean, then each study's effect, with the log spread put in at ``at``."""
+    rng = np.random.default_rng(count)
+    noise = rng.uniform(0.8, 1.6, count)
+    y = 1 + rng.normal(size=count) * np.hypot(0.8, noise)
+    return _normal_groups(y, noise, lambda h: norm.logpdf(h[0], -0.5, 0.7), 2, [at])
+
+
+def varying_intercepts():
+    """An intercept, a slope, 85 unbalanced groups, then the logs of their spread and the noise."""
+    rng = np.random.default_rng(85)
+    group = np.repeat(np.arange(85), np.ceil(rng.lognormal(1.2, 0.9, 85)).astype(int))
+    t = (rng.random(len(group)) < 0.25).astype(float)
+    y = 1.4 - 0.7 * t + rng.normal(0, 0.35, 85)[group] + rng.normal(0, 0.75, len(group))
+    return linear_gaussian(
+        y,
+        lambda h, z: z[0] + z[1] * t + jnp.exp(h[0]) * z[2:][group],
+        lambda h: jnp.exp(h[1]),
+        partial(_half, norm),
+        np.r_[5, 5, np.ones(85)],
+        at=[-2, -1],
+    )
+
+
+def crossed_effects():
+    """An intercept, a log spread and the effects of 50 subjects, then the same for 20 items."""
+    rng = np.random.default_rng(70)
+    subject, item = np.nonzero(rng.random((50, 20)) < 0.4)
+    y = rng.normal(0.5 + rng.normal(0, 0.6, 50)[subject] + rng.normal(0, 0.4, 20)[item])
+    return linear_gaussian(
+        y,
+        lambda h, z: z[0] + jnp.exp(h[0]) * z[1:51][subject] + jnp.exp(h[1]) * z[51:][item],
+        lambda h: 1.0,
+        partial(_half, norm),
+        np.r_[5, np.ones(70)],
+        at=[1, 52],
+    )
+
+
+def ridge():
+    """An intercept, 40 correlated columns, then the logs of their prior scale and the noise."""
+    rng = np.random.default_rng(40)
+    design = _columns(rng, 100, 40, 0.8)
+    y = rng.normal(1 + design @ rng.normal(0, 0.2, 40))
+    return linear_gaussian(
+        y,
+        lambda h, z: z[0] + jnp.exp(h[0]) * (design @ z[1:]),
+        lambda h: jnp.exp(h[1]),
+        lambda h: _half(norm, h[0]) + _half(norm, h[1], 2),
+        np.r_[5, np.ones(40)],
+        at=[-2, -1],
+    )
+
+
+def spline():
+    """A penalised cubic spline: a line, 15 second differences, then log amplitude and log noise."""
+    rng = np.random.default_rng(17)
+    t = np.sort(rng.uniform(-1, 1, 80))
+    y = rng.normal(np.sin(3 * t) + 0.5 * t**2, 0.5)
+    basis = interpolate.BSpline.design_matrix(t, np.arange(-10, 11) / 7, 3).toarray()
+    wiggles = basis @ np.linalg.pinv(np.diff(np.eye(17), 2, axis=0))
+    # As in mixed-model software, the penalised columns are rotated to be orthogonal.
+    wiggles = wiggles @ np.linalg.eigh(wiggles.T @ wiggles)[1]
+    wiggles *= np.sign(wiggles[0])
+    return linear_gaussian(
+        y,
+        lambda h, z: z[0] + z[1] * t + jnp.exp(h[0]) * (wiggles @ z[2:]),
+        lambda h: jnp.exp(h[1]),
+        partial(_half, norm),
+        np.r_[2, 2, np.ones(15)],
+        at=[-2, -1],
+    )
+
+
+def state_space():
+    """A stationary AR(1) state in unit noise: logit persistence, log scale, 150 innovations."""
+    rng = np.random.default_rng(150)
+
+    def states(persistence, shocks):
+        def step(state, shock):
+            return (persistence * state + shock,) * 2
+
+        first = shocks[0] / jnp.sqrt(1 - persistence**2)
+        return jnp.append(first, jax.lax.scan(step, first, shocks[1:])[1])
+
+    with jax.enable_x64(True):
+        y = rng.normal(states(0.85, rng.normal(0, 0.5, 150)))
+    return linear_gaussian(
+        y,
+        lambda h, z: states(jax.nn.sigmoid(h[0]), jnp.exp(h[1]) * z),
+        lambda h: 1.0,
+        lambda h: norm.logpdf(h[0], 1.5, 1) + _half(norm, h[1]),
+        np.ones(150),
+        at=[0, 1],
+    )
+
+
+def _location_and_scale(h):
+    return norm.logpdf(h[0], 0, 2.5) + _half(norm, h[1])
+
+
+def binomial_groups():
+    """The mean and log spread of 30 groups' log odds, then each group's effect."""
+    rng = np.random.default_rng(30)
+    trials = rng.integers(8, 40, 30)
+    y = rng.binomial(trials, special.expit(rng.normal(-1.5, 0.7, 30)))
+    base = np.log(special.comb(trials, y))
+
+    def log_groups(h, z):
+        eta = h[0] + jnp.exp(h[1]) * z
+        return norm.logpdf(z) + base + y * eta - trials * jax.nn.softplus(eta)
+
+    return independent_groups(log_groups, _location_and_scale, at=[0, 1], reach=9)
+
+
+def poisson_groups():
+    """The effects of 120 areas on counts with exposures, then their mean and log spread."""
+    rng = np.random.default_rng(120)
+    offset = rng.normal(1, 0.7, 120)
+    y = rng.poisson(np.exp(offset + rng.normal(0, 0.5, 120)))
+    base = -special.gammaln(y + 1)
+
+    def log_groups(h, z):
+        eta = offset + h[0] + jnp.exp(h[1]) * z
+        return norm.logpdf(z) + base + y * eta - jnp.exp(eta)
+
+    return independent_groups(log_groups, _location_and_scale, at=[-2, -1], reach=9)
+
+
+def sparse_means():
+    """200 means in unit noise, all but ten of them zero, with Student priors; then a log scale."""
+    rng = np.random.default_rng(200)
+    y = rng.normal(rng.permutation(np.r_[rng.normal(0, 4, 10), np.zeros(190)]))
+    return independent_groups(
+        lambda h, z: student_t.logpdf(z, 3) + norm.logpdf(y, jnp.exp(h[0]) * z),
+        partial(_half, cauchy),
+        at=[-1],
+        reach=2000,
+    )
+
+
+def logistic_regression():
+    """An intercept, eight correlated covariates and three binary ones."""
+    rng = np.random.default_rng(12)
+    design = np.c_[np.ones(500), _columns(rng, 500, 8, 0.5), rng.random((500, 3)) < 0.4]
+    y = rng.binomial(1, special.expit(design @ np.r_[-0.5, rng.normal(0, 0.4, 11)]))
+    return generalised_linear(design, y, jax.nn.softplus, 0.0, 2.5)
+
+
+def poisson_regression():
+    """An intercept, 20 correlated covariates and four binary ones."""
+    rng = np.random.default_rng(25)
+    design = np.c_[np.ones(400), _columns(rng, 400, 20, 0.5), rng.random((400, 4)) < 0.4]
+    y = rng.poisson(np.exp(design @ np.r_[1, rng.normal(0, 0.15, 24)]))
+    return generalised_linear(design, y, jnp.exp, -special.gammaln(y + 1).sum(), 2.5)
+
+
+#: In order of dimension. A number in a name is the dimension.
 CASES = {
-    "Poisson rate": poisson_rate,
-    "logistic regression": logistic,
+    "poisson_rate": poisson_rate,
+    "logistic_2": small_logistic,
     "banana": banana,
-    "two modes": two_modes,
-    "linear regression": lambda: regression(2, 25),
-    "Student, 6 degrees": lambda: student(4, 6.0),
-    "log gammas": lambda: log_gammas(5),
-    "wider regression": lambda: regression(7, 40),
-    "8 groups": lambda: hierarchy(8),
-    "30 groups": lambda: hierarchy(30),
-    "widest regression": lambda: regression(59, 300),
-    "198 groups": lambda: hierarchy(198),
+    "two_modes": two_modes,
+    "regression_3": partial(regression, 2, 25),
+    "student": partial(student, 4, 6.0),
+    "log_gammas": partial(log_gammas, 5),
+    "regression_8": partial(regression, 7, 40),
+    "schools": schools,
+    "logistic_12": logistic_regression,
+    "spline": spline,
+    "poisson_regression": poisson_regression,
+    "binomial_groups": binomial_groups,
+    "ridge": ridge,
+    "regression_60": partial(regression, 59, 300),
+    "crossed_effects": crossed_effects,
+    "varying_intercepts": varying_intercepts,
+    "groups_102": partial(groups, 100, at=-1),
+    "poisson_groups": poisson_groups,
+    "state_space": state_space,
+    "sparse_means": sparse_means,
+    "groups_300": partial(groups, 298, at=0),
 }
+#: The cases on which defaults may be chosen. The others are for reporting only.
+TUNING = (
+    "poisson_rate",
+    "banana",
+    "student",
+    "regression_8",
+    "schools",
+    "logistic_12",
+    "binomial_groups",
+    "ridge",
+    "varying_intercepts",
+    "groups_102",
+    "sparse_means",
+)
