@@ -1,165 +1,165 @@
-"""Posterior summaries and the evidence against true values, beside rivals on the same chains."""
+"""Posterior summaries and the evidence against true values, beside rivals on the same draws."""
 
 import argparse
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import MCMC, NUTS
 from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
 
 import jaxkint as jk
 from benchmarks import posterior_rivals as rivals
+from benchmarks.chains import nuts
 from benchmarks.harness import rmse, show, show_machine
-from benchmarks.posteriors import CASES, TAIL
+from benchmarks.posterior_truths import LEVELS
+from benchmarks.posteriors import CASES, TUNING
+from benchmarks.shapes import SHAPES
 
-DRAWS = 4000
 EVALUATIONS = 4096
-SUMMARIES = ("means", "squares", "tails")
-# Sampler, type, and the largest dimension that it is run on.
-SETTINGS = (("NUTS", "float32", 200), ("Metropolis", "float64", 10), ("NUTS", "float64", 10))
+# Summaries are asked of at most this many coordinates: both ends of the vector, and an even spread.
+COLUMNS = 24
+# Semi-exact control functionals take longer than all the rest, so they get only the first runs.
+RIVAL_RUNS = 4
 
 
-def nuts(case, chains):
-    run = MCMC(
-        NUTS(case.model, target_accept_prob=0.9),
-        num_warmup=500,
-        num_samples=DRAWS,
-        progress_bar=False,
-    )
-
-    def one(key):
-        run.run(key)
-        return run.get_samples()["x"]
-
-    return np.asarray(jax.lax.map(one, jax.random.split(jax.random.key(0), chains)))
+def judged(result, truth):
+    low, high = result.interval()
+    return result.value - truth, result.stderr, (low <= truth) & (truth <= high), result.ok
 
 
-def metropolis(case, chains):
-    """Random-walk steps of the optimal scale, keeping every d-th, after a burn-in."""
-    spread = np.sqrt(case.truth.squares - case.truth.means**2) * 2.38 / np.sqrt(case.d)
-
-    def step(x, key):
-        jump, accept = jax.random.split(key)
-        new = x + spread * jax.random.normal(jump, x.shape)
-        gain = case.log_density(new) - case.log_density(x)
-        x = jnp.where(jnp.log(jax.random.uniform(accept)) < gain, new, x)
-        return x, x
-
-    def one(key):
-        keys = jax.random.split(key, (DRAWS + 500) * case.d)
-        return jax.lax.scan(step, jnp.asarray(case.truth.means), keys)[1][500 * case.d :: case.d]
-
-    return np.asarray(jax.vmap(one)(jax.random.split(jax.random.key(0), chains)))
+def coverage(runs):
+    """Of the intervals that are not flagged."""
+    ok = runs[3] > 0
+    return runs[2][ok].mean() if ok.any() else np.nan
 
 
-def one_chain(case, x, seed, with_gradient):
-    """The errors of every estimator, and whether our intervals hold the truth."""
-    truth, rng = case.truth, np.random.default_rng(seed)
-    values = np.stack([x, x**2, x > truth.thresholds], axis=1).astype(float)
-    exact = np.stack([truth.means, truth.squares, np.full(case.d, 1 - TAIL)])
-    log_density, scores = (np.asarray(a, float) for a in with_gradient(x))
+def warp(x, log_density, seed):
+    batch = jax.jit(jax.vmap(log_density))
 
     def evaluate(points):
-        return np.asarray(with_gradient(points.astype(x.dtype))[0], float)
+        return np.asarray(batch(points.astype(x.dtype)), float)
 
-    posterior = jk.from_draws(x, case.log_density)
-    results = {
-        "ours": (posterior.expect(values), exact),
-        "evidence": (posterior.log_evidence(seed, evaluations=EVALUATIONS), truth.log_evidence),
-    }
-    stored = jk.from_draws(x, log_density)
-    results["stored"] = (stored.log_evidence(seed), truth.log_evidence)
-    row = {
-        "plain": values.mean(0) - exact,
+    rng = np.random.default_rng(seed)
+    return rivals.warp_bridge(x.astype(float), evaluate(x), evaluate, EVALUATIONS, len(x), rng)
+
+
+def one_run(case, chains, columns, seed):
+    """For the mean, the variance and both quantiles: our errors, and the plain average's."""
+    truth = np.array(case.truth[:4])[:, columns]
+    truth[1] **= 2
+    posterior = jk.from_draws(chains, case.log_density)
+    x, centre = posterior.draws, truth[0].astype(chains.dtype)
+    truth[1] += (truth[0] - centre) ** 2
+    moments = posterior.expect(lambda p: jax.numpy.stack([p[columns], (p[columns] - centre) ** 2]))
+    ends = posterior.quantile(lambda p: p[columns], LEVELS)
+    some = x[:, columns].astype(float)
+    plain = [some.mean(0), ((some - centre) ** 2).mean(0), *np.quantile(some, LEVELS, axis=0)]
+    run = {
+        "ours": np.concatenate([judged(moments, truth[:2]), judged(ends, truth[2:])], axis=1),
+        "plain": plain - truth,
+        "evidence": judged(posterior.log_evidence(), case.truth.log_evidence),
+        "warp": warp(x, case.log_density, seed) - case.truth.log_evidence,
         "flagged": not posterior.ok,
-        "stored flagged": not stored.ok,
+        "SECF": np.full(len(columns), np.nan),
     }
-    for name, (result, true) in results.items():
-        low, high = result.interval()
-        row |= {
-            name: result.value - true,
-            f"{name} ok": result.ok,
-            f"{name} covers": (low <= true) & (true <= high),
-        }
-        row[f"{name} stderr"] = result.stderr
-
-    x, flat = x.astype(float), values.reshape(DRAWS, -1)
-    if case.d <= 10:
-        row["ZV"] = rivals.zero_variance(x, scores, flat).reshape(exact.shape) - exact
-        row["SECF"] = rivals.semi_exact(x, scores, flat).reshape(exact.shape) - exact
-    effective = min(np.median(effective_sample_size(x[None])), DRAWS)
-    for name, rival in (("bridge", rivals.bridge), ("warp", rivals.warp_bridge)):
-        row[name] = (
-            rival(x, log_density, evaluate, EVALUATIONS, effective, rng) - truth.log_evidence
-        )
-    row["THAMES"] = rivals.thames(x, log_density) - truth.log_evidence
-    return row
+    if seed < RIVAL_RUNS and chains.dtype == np.float32:
+        scores = np.asarray(jax.vmap(jax.grad(case.log_density))(x), float)
+        run["SECF"] = rivals.semi_exact(x.astype(float), scores, some) - truth[0]
+    return run
 
 
-def measure(name, sampler, dtype, largest, chains):
+def model(name, dtype, count):
     case = CASES[name]()
-    if case.d > largest:
-        return None
+    spread = np.linspace(0, case.d - 1, COLUMNS - 4).astype(int)
+    columns = np.unique(np.r_[spread, 1, 2, -2, -3] % case.d)
     with jax.enable_x64(dtype == "float64"), threadpool_limits(1):
-        draws = {"NUTS": nuts, "Metropolis": metropolis}[sampler](case, chains)
-        with_gradient = jax.jit(jax.vmap(jax.value_and_grad(case.log_density)))
-        rows = [one_chain(case, x, seed, with_gradient) for seed, x in enumerate(draws)]
-    runs = {key: np.array([row[key] for row in rows]) for key in rows[0]}
-    row = {"model": name, "d": case.d, "sampler": f"{sampler} {dtype}"}
-    for rival in {"plain", "ZV", "SECF"} & set(runs):
-        gains = gmean(rmse(runs[rival]) / rmse(runs["ours"]), axis=1)
-        row |= {
-            f"{summary} / {rival}": gain for summary, gain in zip(SUMMARIES, gains, strict=True)
-        }
-    row["worst single"] = np.min(rmse(runs["plain"]) / rmse(runs["ours"]))
-    for ours, rival in (("evidence", "bridge"), ("evidence", "warp"), ("stored", "THAMES")):
-        row |= {
-            f"{ours} RMSE": rmse(runs[ours]),
-            f"{ours} / {rival}": rmse(runs[rival]) / rmse(runs[ours]),
-        }
-    for ours in ("ours", "evidence", "stored"):
-        ok = runs[f"{ours} ok"]
-        row[f"{ours}: ok"] = ok.mean()
-        row[f"{ours}: covered"] = runs[f"{ours} covers"][ok].mean() if ok.any() else np.nan
-    row |= {f"{s}: covered": runs["ours covers"][:, k].mean() for k, s in enumerate(SUMMARIES)}
-    row["stderr / RMSE"] = np.median(np.median(runs["ours stderr"], 0) / rmse(runs["ours"]))
-    return row | {key: runs[key].mean() for key in ("flagged", "stored flagged")}
+        draws = nuts(name, dtype, count).draws
+        found = [one_run(case, chains, columns, seed) for seed, chains in enumerate(draws)]
+    runs = {key: np.array([run[key] for run in found], float) for key in found[0]}
+    ours, evidence = runs["ours"].swapaxes(0, 1), runs["evidence"].T
+    gains, first = rmse(runs["plain"]) / rmse(ours[0]), np.s_[:RIVAL_RUNS]
+    return {
+        "model": name + "*" * (name in TUNING),
+        "d": case.d,
+        "means": gmean(gains[0]),
+        "variances": gmean(gains[1]),
+        "quantiles": gmean(gains[2:], axis=None),
+        "least": gains.min(),
+        "means / SECF": gmean(rmse(runs["SECF"][first]) / rmse(ours[0, first, 0])),
+        "covered": coverage(ours),
+        "stderr / RMSE": gmean(rmse(ours[1]) / rmse(ours[0]), axis=None),
+        "evidence RMSE": rmse(evidence[0]),
+        "evidence / warp": rmse(runs["warp"]) / rmse(evidence[0]),
+        "evidence covered": coverage(evidence),
+        "evidence stderr / RMSE": rmse(evidence[1]) / rmse(evidence[0]),
+        "flagged": runs["flagged"].mean(),
+    }
 
 
-def report(table):
-    keys = ["model", "d", "sampler"]
-    gains = [f"{s} / {rival}" for rival in ("plain", "ZV", "SECF") for s in SUMMARIES]
-    show("Gains for expectations", table.reindex(columns=[*keys, *gains, "worst single"]))
-    show("Log evidence", table[keys].join(table.filter(regex="^(evidence|stored) [/R]")))
-    show("Shares flagged and covered", table[keys].join(table.filter(regex=":|flagged|^stderr")))
-    scopes = dict.fromkeys(gains, 10) | {"tails / plain": 5}
-    scopes |= {"evidence / bridge": 10, "evidence / warp": 10, "stored / THAMES": 4}
-    means = [
-        {"gain": column, "up to d": d, **table[table.d <= d].groupby("sampler")[column].agg(gmean)}
-        for column, d in scopes.items()
+def shape(name, dtype, count):
+    target, runs = SHAPES[name](), []
+    with jax.enable_x64(dtype == "float64"), threadpool_limits(1):
+        for seed in range(count):
+            x = target.sample(np.random.default_rng(seed), 4000).astype(dtype)
+            values, start = np.asarray(jax.vmap(target.log_density)(x)), time.process_time()
+            posterior = jk.from_draws(x, target.log_density, bounds=target.bounds)
+            new, seconds = posterior.log_evidence(), time.process_time() - start
+            stored = jk.from_draws(x, values, bounds=target.bounds).log_evidence()
+            means = posterior.expect(lambda point: point).value, x.mean(0)
+            runs.append(
+                (
+                    *judged(new, target.log_z),
+                    *judged(stored, target.log_z),
+                    warp(x, target.log_density, seed) - target.log_z,
+                    rivals.thames(x.astype(float), values) - target.log_z,
+                    *(rmse(mean - target.mean) for mean in means),
+                    seconds,
+                )
+            )
+    new, stored, (by_warp, by_thames, ours, plain, seconds) = np.split(np.array(runs).T, [4, 8])
+    return {
+        "shape": name,
+        "RMSE": rmse(new[0]),
+        "warp": rmse(by_warp),
+        "ok": new[3].mean(),
+        "covered": coverage(new),
+        "CPU s": np.median(seconds),
+        "gain for means": rmse(plain) / rmse(ours),
+        "stored RMSE": rmse(stored[0]),
+        "THAMES": rmse(by_thames),
+        "stored ok": stored[3].mean(),
+        "stored covered": coverage(stored),
+    }
+
+
+def geometric_means(table):
+    gains = ["means", "variances", "quantiles", "means / SECF", "evidence / warp"]
+    held_out = ~table["model"].str.endswith("*")
+    groups = {"d < 10": table["d"] < 10, "d ≥ 10": table["d"] >= 10}
+    groups |= {f"{label}, not tuned on": rows & held_out for label, rows in groups.items()}
+    return [
+        {"models": label, **table.loc[rows, gains].agg(gmean)}
+        for label, rows in groups.items()
+        if rows.any()
     ]
-    show("Geometric means", means)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chains", type=int, default=20)
-    parser.add_argument("--models", nargs="+", default=list(CASES), choices=list(CASES))
-    parser.add_argument("--settings", type=int, nargs="+", default=[0, 1], help=f"among {SETTINGS}")
+    parser.add_argument("part", choices=["models", "shapes"])
+    parser.add_argument("--runs", type=int, default=12)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
+    parser.add_argument("--only", nargs="+", choices=[*CASES, *SHAPES])
     options = parser.parse_args()
+    measure, names = (model, CASES) if options.part == "models" else (shape, SHAPES)
     show_machine()
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(measure, name, *SETTINGS[k], options.chains)
-            for k in options.settings
-            for name in options.models[::-1]
-        ]
-        report(
-            pd.DataFrame(filter(None, (job.result() for job in jobs))).sort_values(["sampler", "d"])
-        )
+        jobs = [pool.submit(measure, n, options.dtype, options.runs) for n in options.only or names]
+        table = pd.DataFrame(job.result() for job in jobs)
+    show(f"{options.runs} runs in {options.dtype}", table)
+    if options.part == "models":
+        show("Geometric means", geometric_means(table))

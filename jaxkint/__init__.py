@@ -4,10 +4,9 @@ from jaxkint import plot
 from jaxkint.integrals.quadrature import Quadrature, integrate, quadrature
 from jaxkint.integrals.shift import region_risk, shift_weights
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radial, Rectangular
-from jaxkint.posterior.evidence import compare
+from jaxkint.posterior.comparison import compare
+from jaxkint.posterior.entries import from_draws, from_model, from_numpyro
 from jaxkint.posterior.posterior import Posterior
-from jaxkint.posterior.sources.arrays import from_draws
-from jaxkint.posterior.sources.models import from_model, from_numpyro
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.status import AccuracyWarning, Flag, Status
 from jaxkint.sums.density import kernel_sum, loo_density

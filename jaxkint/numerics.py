@@ -21,8 +21,8 @@ def is_traced(tree: Any) -> bool:
 
 
 def namespace(*arrays: Any) -> Any:
-    """NumPy for known values, which compiles nothing and keeps float64; else ``jax.numpy``."""
-    return jnp if is_traced(arrays) else np
+    """``jax.numpy`` if any leaf is JAX's; else NumPy, which compiles nothing and keeps float64."""
+    return jnp if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
 def matmul(a: Numbers, b: Numbers) -> Numbers:
@@ -42,6 +42,16 @@ def safe_divide(numerator: Numbers, denominator: Numbers) -> Numbers:
     """The quotient, or zero where the denominator is zero."""
     xp = namespace(numerator, denominator)
     return xp.where(denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator))
+
+
+def interpolate(at: Numbers, xs: Numbers, ys: Numbers) -> Numbers:
+    """Row by row, `ys` where the increasing `xs` reach `at`. It is constant past their ends."""
+    xp = namespace(at, xs, ys)
+    above = xp.clip((xs <= at[:, None]).sum(1, keepdims=True), 1, xs.shape[1] - 1)
+    (x0, y0), (x1, y1) = (
+        [xp.take_along_axis(a, k, 1)[:, 0] for a in (xs, ys)] for k in (above - 1, above)
+    )
+    return xp.minimum(y0 + xp.clip(safe_divide(at - x0, x1 - x0), 0, 1) * (y1 - y0), y1)
 
 
 def squared_distances(a: Array, b: Array) -> Array:

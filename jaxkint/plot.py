@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxkint.integrals.quadrature import Quadrature
+from jaxkint.posterior.fit import unconstrained_draws
 from jaxkint.posterior.posterior import Posterior
 from jaxkint.results.estimate import Estimate
 from jaxkint.theory.decomposition import TERMS, Decomposition
@@ -106,7 +107,7 @@ def weights(
         form = result.sample.form
         names = [name.strip("'") if form.labels else f"column {name}" for name in form.columns]
     else:
-        points, marked = result.fit.target.points, np.zeros(len(size), bool)
+        points, marked = unconstrained_draws(result.fit), np.zeros(len(size), bool)
         names = [f"unconstrained coordinate {k}" for k in range(points.shape[1])]
     shown = np.arange(len(size)) % -(-len(size) // _MAX_POINTS_DRAWN) == 0
     if points.shape[1] == 1:

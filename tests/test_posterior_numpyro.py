@@ -12,7 +12,7 @@ from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import jaxkint as jk
-from jaxkint.posterior import batches
+from jaxkint.posterior.sources import batches
 from jaxkint.posterior.sources.sites import run_arguments
 
 COUNTS = np.array([3, 1, 4, 1, 5])

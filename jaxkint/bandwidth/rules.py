@@ -2,7 +2,8 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+from jaxkint.numerics import Numbers
 
 _NORMAL_INTERQUARTILE_RANGE = 1.349
 # Values this many standard deviations from the median, as the quartiles measure them, do not
@@ -10,9 +11,9 @@ _NORMAL_INTERQUARTILE_RANGE = 1.349
 _OUTLYING = 10.0
 
 
-def silverman_factor(n: ArrayLike, d: int) -> Array:
+def silverman_factor(n: Numbers, d: int) -> Numbers:
     """The bandwidth of a Gaussian kernel in standard deviations: 1.06 n^(-1/5) in d = 1."""
-    return (4 / ((d + 2) * jnp.asarray(n))) ** (1 / (d + 4))
+    return (4 / ((d + 2) * n)) ** (1 / (d + 4))
 
 
 def column_spread(points: Array, used: Array) -> Array:

@@ -3,8 +3,11 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+
+from jaxkint.numerics import Numbers
 
 # With the full sample that makes 16 weight columns, a whole number of vector registers.
 BLOCKS = 15
@@ -101,11 +104,11 @@ def _skewness(points: Array, used: Array) -> Array:
     return jnp.sum(centred**3, axis=0) / jnp.sum(centred**2, axis=0) ** 1.5
 
 
-def scramble(index: Array) -> Array:
+def scramble(index: Numbers) -> Numbers:
     """A fixed pseudo-random 32-bit number for each integer: two rounds of multiply and fold."""
-    bits = index.astype(jnp.uint32) + 1
+    bits = index.astype(np.uint32) + 1
     for multiplier in (0x9E3779B1, 0x85EBCA6B):
-        bits = bits * jnp.uint32(multiplier)
+        bits = bits * np.uint32(multiplier)
         bits = bits ^ (bits >> 15)
     return bits
 

@@ -1,5 +1,5 @@
 """Better expectations and the model evidence from posterior draws.
 
-The model and the kernel sums run in JAX. The small linear algebra runs once on the host, in
-float64 whatever JAX is set to: it needs the digits, and compiling it would take longer.
+Between the sources and the tables, everything is a pure function of arrays, which runs under
+``jit`` and ``vmap``. Given NumPy arrays it runs as it stands: see `jaxkint.loops`.
 """

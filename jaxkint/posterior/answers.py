@@ -1,127 +1,168 @@
-"""Means and quantiles under a rule. Known values stay in NumPy's float64, and tracers in JAX."""
+"""Means, standard deviations and quantiles of some functions, with their error bars and flags."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxkint.numerics import Numbers, matmul, namespace, safe_divide, safe_sqrt
-from jaxkint.results.rule import Rule
-from jaxkint.results.status import Flag, flag_if, spoil_invalid
+from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind
+from jaxkint.numerics import Numbers, interpolate, namespace, safe_divide, safe_sqrt
+from jaxkint.posterior.estimators import Lines, Question, find_lines, plain_mean, posterior_mean
+from jaxkint.posterior.fit import Fit
+from jaxkint.results.replicates import Replicated
+from jaxkint.results.status import Flag, flag_if
+from jaxkint.results.tails import has_heavy_tail
 
-# From this Pareto shape on the variance is infinite, and an error bar means nothing.
-_MAX_PARETO_SHAPE = 0.5
-# A fitted shape is believed only if one draw holds this share of the squared deviations.
-_DOMINANT_SHARE = 0.08
-_MIN_TAIL = 5
 # An event seen in fewer draws than this has no reliable error bar.
 _MIN_EVENTS = 8
-# The more the weights remove, the more of what is left comes from tails that few draws visit,
-# and which the jackknife sees in part. So the bar grows with the gain, as coverage requires.
-_GAINS_WIDENED = (5.0, 500.0)
-_WIDENING_PER_DECADE = 0.5
-# In draws: the finest probability that a sample resolves.
-_RESOLUTION = 0.5
-# A quantile's error is read off over at least this many draws on each side.
-_QUANTILE_WINDOW = 4
+# The density at a quantile is read off over this many plain standard errors on each side.
+_WINDOW = 5.0
+# Functions x points in one step, which keeps their features in the cache.
+_ENTRIES_AT_ONCE = 1 << 18
 
 
-def _flat(values: Numbers) -> Numbers:
-    flat = values.reshape(len(values), -1)
-    return flat.astype(np.result_type(flat, float)) if isinstance(flat, np.ndarray) else flat
+class Answer(NamedTuple):
+    """For each function, along the first axis."""
+
+    value: Numbers
+    stderr: Numbers
+    code: Numbers
 
 
-def mean(rule: Rule, values: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    """The weighted mean over the first axis, its standard error and its flags."""
-    xp, flat = namespace(values, rule), _flat(values)
-    ordered = xp.sort(flat.real, axis=0)
-    median = ordered[len(flat) // 2]
-    centred = flat - median
-    unit = xp.maximum(abs(centred).max(0), np.finfo(flat.dtype).tiny ** 0.5)
-    value = median + matmul(rule.weights, centred)
-    if flat.dtype.kind != "c":
-        value = xp.where(
-            value < ordered[0], ordered[0], xp.where(value > ordered[-1], ordered[-1], value)
+class Functions(NamedTuple):
+    """k functions, less their medians and in units that bring them within -1 and 1."""
+
+    fit: Fit
+    at_draws: Numbers  # (k, n)
+    at_proposals: Numbers | None
+    median: Numbers
+    unit: Numbers
+    #: The values at the draws in increasing order, and the share of the weights below each.
+    ordered: Numbers
+    levels: Numbers
+    lines: Lines | None
+    #: Whether to use equal weights and nothing else.
+    plain: bool
+
+    def mean(self) -> Answer:
+        """Within the range of the values."""
+        xp, f = namespace(self.at_draws), self.at_draws
+        low, high = self.ordered[:, 0], self.ordered[:, -1]
+        at_ends = ((f == low[:, None]) | (f == high[:, None])).all(1)
+        # A function that is always 0 or always 1 may be an event that no draw has seen.
+        is_event = at_ends & ((low < high) | (self.median == 0) | (self.median == 1))
+        found = self._average(Question(f, self.at_proposals, is_event, (low + high) / 2, False))
+        if self.at_proposals is not None:
+            low, high = (
+                xp.minimum(low, self.at_proposals.min(1)),
+                xp.maximum(high, self.at_proposals.max(1)),
+            )
+        events = (f != 0).sum(1)
+        code = flag_if(((events > 0) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
+        code = code | flag_if(has_heavy_tail(self.ordered), Flag.HEAVY_TAIL)
+        value = self.median + self.unit * xp.clip(found.value, low, high)
+        return Answer(value, self.unit * found.stderr, code)
+
+    def standard_deviation(self, mean: Numbers) -> Answer:
+        """About the given means."""
+        xp, centre = namespace(self.at_draws), ((mean - self.median) / self.unit)[:, None]
+        squares = jax.tree.map(
+            lambda f: (f - centre.astype(f.dtype)) ** 2, (self.at_draws, self.at_proposals)
         )
-    rounding = float(np.finfo(values.dtype).eps) * matmul(rule.weights, abs(flat)) / unit
-    # An event cannot be resolved more finely than one draw, however well the rest is known.
-    is_event = xp.all((flat == ordered[0]) | (flat == ordered[-1]), axis=0)
-    floor = (rounding + is_event * _RESOLUTION / len(flat)) * (ordered[0] < ordered[-1])
-    error = safe_sqrt(rule.squared_error(centred / unit))
-    plain = safe_sqrt(matmul(rule.weights, abs((flat - value) / unit) ** 2) / len(flat))
-    decades = xp.log10(xp.clip(safe_divide(plain, error), *_GAINS_WIDENED) / _GAINS_WIDENED[0])
-    stderr = unit * safe_sqrt((error * (1 + _WIDENING_PER_DECADE * decades)) ** 2 + floor**2)
-
-    events = xp.sum(centred != 0, axis=0)
-    code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)
-    code = code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE)
-    code = code | flag_if((events == 0) & (median == 0) & (values.ndim == 1), Flag.UNSEEN)
-    code = code | flag_if(_has_heavy_tail((ordered - median) / unit), Flag.HEAVY_TAIL)
-    return _shaped(
-        (spoil_invalid(value, code), spoil_invalid(stderr, code), code), values.shape[1:]
-    )
-
-
-def quantile(rule: Rule, values: Numbers, levels: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    """Weighted quantiles, ``(*levels.shape, *values.shape[1:])``, with Woodruff's error bar.
-
-    That is the error of the probability below the quantile, over the density there.
-    """
-    xp, flat = namespace(values, rule, levels), _flat(values)
-    n = len(flat)
-    order = xp.argsort(flat, axis=0)
-    ordered, weights = xp.take_along_axis(flat, order, 0), xp.asarray(rule.weights)[order]
-    midpoints = xp.cumsum(weights, axis=0) - weights / 2
-
-    def at(level: Any) -> Numbers:
-        above = xp.clip(xp.sum(midpoints <= level, axis=0, keepdims=True), 1, n - 1)
-        (p0, x0), (p1, x1) = (
-            [xp.take_along_axis(a, row, 0)[0] for a in (midpoints, ordered)]
-            for row in (above - 1, above)
+        found = self._average(Question(squares[0], squares[1], np.False_, 0 * mean, False))
+        sd = safe_sqrt(xp.maximum(found.value, 0))
+        return Answer(
+            self.unit * sd, self.unit * safe_divide(found.stderr, 2 * sd), 0 * mean.astype(np.int32)
         )
-        return xp.minimum(x0 + xp.clip(safe_divide(level - p0, p1 - p0), 0, 1) * (x1 - x0), x1)
 
-    def one(level: Any) -> tuple[Numbers, ...]:
-        value = at(level)
-        error = safe_sqrt(
-            rule.squared_error((flat <= value).astype(flat.dtype)) + (_RESOLUTION / n) ** 2
+    def quantiles(self, levels: Numbers) -> Answer:
+        """Shape ``(k, levels)``. They increase with the level."""
+        xp = namespace(self.at_draws, levels)
+        found = jax.tree.map(lambda a: a.T, each(self._quantile, xp.asarray(levels)))
+        return found._replace(value=xp.sort(found.value, axis=1)[:, levels.argsort().argsort()])
+
+    def _quantile(self, level: Numbers) -> Answer:
+        """Newton's method on the probability below. Its error over the density is Woodruff's."""
+        xp, n = namespace(self.at_draws), self.at_draws.shape[1]
+        inner = xp.minimum(level, 1 - level)
+        window = xp.maximum(xp.minimum(_WINDOW * safe_sqrt(inner / n), inner / 2), 4 / n)
+        around = xp.stack([self._weighted_quantile(level + window * k / 2) for k in range(-2, 3)])
+        start, slope = around[2], (around[-1] - around[0]) / (2 * window)
+
+        def step(_: Numbers, state: tuple) -> tuple:
+            value, before, below_before, _, _ = state
+            events = jax.tree.map(
+                lambda f: (f <= value[:, None]).astype(f.dtype), (self.at_draws, self.at_proposals)
+            )
+            below = self._average(Question(events[0], events[1], np.True_, value, True))
+            secant = safe_divide(value - before, below.value - below_before)
+            local = xp.where(secant > 0, xp.clip(secant, slope / 1.5, slope * 1.5), slope)
+            # Where many draws share a value there is no density, so the step is made in rank.
+            shift = events[0] @ self.fit.weights - below.value
+            moved = value + (level - below.value) * local
+            moved = xp.where(
+                (xp.diff(around, axis=0) == 0).any(0), self._weighted_quantile(level + shift), moved
+            )
+            return (
+                xp.clip(moved, *self.ordered[:, [0, -1]].T),
+                value,
+                below.value,
+                below.stderr,
+                local,
+            )
+
+        value, _, _, error, local = iterate(
+            1 if self.plain else 2, step, (start, start, *[0 * start] * 3)
         )
-        window = xp.maximum(2 * error, _QUANTILE_WINDOW / n)
-        stderr = (at(level + window) - at(level - window)) * error / (2 * window)
-        code = rule.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)
-        code = code | flag_if(xp.minimum(level, 1 - level) * n < _MIN_EVENTS, Flag.IMPRECISE)
-        code = code | flag_if(~((level >= 0) & (level <= 1)), Flag.NOT_FINITE)
-        return spoil_invalid(value, code), spoil_invalid(stderr, code), code
+        # A probability that is known only roughly needs the density over its whole range.
+        wide = (
+            self._weighted_quantile(level + 2 * error) - self._weighted_quantile(level - 2 * error)
+        ) / 4
+        stderr = xp.where(2 * error > window, wide, error * local)
+        code = flag_if(inner * n < _MIN_EVENTS, Flag.IMPRECISE) | flag_if(
+            ~(inner >= 0), Flag.NOT_FINITE
+        )
+        value = self.median + self.unit * (start if self.plain else value)
+        return Answer(value, self.unit * stderr, code + xp.zeros(len(value), np.int32))
 
-    parts = [xp.stack(part) for part in zip(*map(one, levels.ravel()), strict=True)]
-    return _shaped(parts, levels.shape + values.shape[1:])
+    def _weighted_quantile(self, level: Numbers) -> Numbers:
+        return interpolate(level + 0 * self.median, self.levels, self.ordered)
 
-
-def _shaped(parts: Any, shape: tuple[int, ...]) -> Any:
-    return tuple(part.reshape(shape)[()] for part in parts)
-
-
-def _has_heavy_tail(ordered: Numbers) -> Numbers:
-    """For each sorted, centred column: whether either tail looks too heavy for a variance."""
-    xp, n = namespace(ordered), len(ordered)
-    size = max(min(n // 5, int(3 * n**0.5)), _MIN_TAIL)
-    total = xp.sum(ordered**2, axis=0)
-    heavy = [
-        (side[-1] ** 2 > _DOMINANT_SHARE * total)
-        & (_pareto_shape(side[1:] - side[0]) > _MAX_PARETO_SHAPE)
-        for side in (ordered[-size - 1 :], -ordered[size::-1])
-    ]
-    return heavy[0] | heavy[1]
+    def _average(self, question: Question) -> Replicated:
+        if self.plain:
+            return plain_mean(self.fit, question)
+        return posterior_mean(self.fit, self.lines, question)
 
 
-def _pareto_shape(excesses: Numbers) -> Numbers:
-    """Zhang and Stephens's estimate for sorted excesses; zero where they are mostly tied."""
-    xp, m = namespace(excesses), len(excesses)
-    quartile = excesses[m // 4]
-    spread = quartile > 1e-30
-    x = xp.where(spread, excesses / xp.where(spread, quartile, 1), 1)
-    grid = (1 - np.sqrt(30 / (np.arange(30) + 0.5))).astype(x.dtype)
-    rates = 1 / x[-1] + grid[:, None] / 3
-    shapes = xp.mean(xp.log1p(-rates[:, None] * x), axis=1)
-    likelihood = m * (xp.log(abs(safe_divide(rates, shapes)) + 1e-30) - shapes)
-    posterior = xp.exp(likelihood - likelihood.max(0))
-    return spread * xp.sum(posterior * shapes, axis=0) / posterior.sum(0)
+def answer(
+    ask: Callable[[Functions], Any],
+    fit: Fit,
+    values: Numbers,
+    proposed: Numbers | None,
+    plain: bool,
+) -> Any:
+    """What `ask` finds for each column of `values`, which is `proposed` at the proposals."""
+    fit, values, proposed = of_one_kind((fit._replace(proposals=None), values, proposed))
+    xp, wide = namespace(values), fit.weights.dtype
+
+    def some(f: Numbers, new: Numbers | None) -> Any:
+        order = f.argsort(1)
+        ordered = xp.take_along_axis(f, order, 1).astype(wide)
+        median = ordered[:, len(fit.weights) // 2, None]
+        unit = abs(ordered[:, [0, -1]] - median).max(1, keepdims=True)
+        unit = xp.where(unit > 0, unit, 1)
+        f, shares = xp.nan_to_num((f - median) / unit), fit.weights[order]
+        if new is not None:
+            # The function may be undefined at a proposal, where the target then has no mass.
+            new = ((new - median) / unit).astype(np.float32)
+            new = xp.where(xp.isfinite(new), new, 0)
+        lines = None if plain else find_lines(fit, f, new is not None)
+        ordered, levels = xp.nan_to_num((ordered - median) / unit), shares.cumsum(1) - shares / 2
+        return ask(Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain))
+
+    size = -(-_ENTRIES_AT_ONCE // (len(values) + (0 if proposed is None else len(proposed))))
+    with careful_arithmetic():
+        return in_chunks(
+            some, size, values.T, None if proposed is None else proposed.T, label="answers"
+        )

@@ -1,119 +1,118 @@
-"""One mode's mass from new density values: a bridge between weighted draws and Sobol points."""
+"""The identity between draws and new points, which gives the evidence and every expectation.
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+With l = log p - log Z - log q, any function g, and any odds s > 0,
+
+    E_p[a g] = E_q[b g],   a = (1 + s) / (1 + s exp(l)),   b = a exp(l).
+
+For g = 1 this is Meng and Wong's bridge, and fixes Z. Where q is close to p, a and b are close to
+1: then E_q[g] needs no density values, and only b - 1 and a - 1 are left to average.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from jaxkint.inputs.design import BLOCKS
-from jaxkint.posterior.gaussian import (
-    Gaussian,
-    fit_gaussian,
-    fit_to_scores,
-    sobol_normal,
-    tail_damping,
-)
-from jaxkint.posterior.modes import Mode
-from jaxkint.posterior.replicates import squared_error_of
-from jaxkint.results.rule import jackknife_variance
-from jaxkint.results.status import Flag
+from jaxkint.loops import iterate
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated, average, block_sums
 
-SCRAMBLES = 8
-_ITERATIONS = 20
-_LOG_ODDS = (-1.5, 0.0, 1.5)
-_SHRINKAGES = (0.0, 0.1, 0.5, 1.0)
-_ROWS_FITTED = 16384
-# The bridge needs this many effective draws where the Gaussian has its mass.
-_MIN_OVERLAP = 3.0
+_NEWTON_STEPS = 24
+# The odds follow the two samples' precisions, within limits that keep a and b bounded.
+_ODDS = (1 / 16, 4.0)
+# The bridge needs this many draws and new points where the two laws overlap.
+_MIN_OVERLAP = 5.0
 
 
-@dataclass(frozen=True, eq=False)
-class LogMass:
-    """The log of a mode's unnormalised mass."""
+class Bridge(NamedTuple):
+    """Both sides of the identity. Each half of the draws has the law fitted to the other."""
 
-    #: The estimate, then its value under each further column of the weights.
-    values: np.ndarray
-    #: The variance that does not come from the draws.
-    variance: float
-    #: Why the error bar cannot be trusted, if it cannot.
-    doubt: str = ""
+    #: a at each draw.
+    at_draws: Numbers
+    #: The weight of each proposal in E_q[b g], one set after another.
+    at_proposals: Numbers
+    log_mass: Replicated
+    #: Two masses for each proposal: that which may lie past it, and that which is left to the
+    #: draws where none may have fallen.
+    missed: Numbers
+    #: The mass that q may have where p has none, unseen.
+    leak: Numbers
+    #: Whether the two laws overlap too little for an error bar.
+    rough: Numbers
 
+    def correct(self, weights: Numbers, f: Numbers, g: Numbers, proposed: Numbers) -> Replicated:
+        """The mean of each row of `f`, with the identity for `g` as a control variate.
 
-def mass_faults(masses: list[LogMass]) -> dict[Flag, str]:
-    """The flag for the first mass that is in doubt, if any."""
-    doubts = [mass.doubt for mass in masses if mass.doubt]
-    return {Flag.ROUGH_MASS: doubts[0]} if doubts else {}
-
-
-def bridge_log_mass(
-    mode: Mode, weights: np.ndarray, evaluate: Callable, evaluations: int, rng: np.random.Generator
-) -> LogMass:
-    """Meng and Wong's estimator, with both of its averages taken far better than at random."""
-    size, d = evaluations // (2 * SCRAMBLES), mode.points.shape[1]
-    # Mirror images cancel the skewness of the density, which is most of its gap from a Gaussian.
-    standard = sobol_normal(d, size, SCRAMBLES, rng)
-    standard = np.stack([standard, -standard], axis=1).reshape(-1, d)
-    part = np.tile(np.arange(2 * size) // 2 * BLOCKS // size, SCRAMBLES)
-    block = mode.block
-    fit = _best_fit(mode, block)
-
-    # Each block of draws, and its share of the new points, meets a law fitted without it.
-    new = np.empty_like(standard)
-    at_draws, at_new = mode.log_density.copy(), np.empty(len(standard))
-    for b in range(BLOCKS):
-        law = fit(weights[:, 1 + b])
-        new[part == b] = law.colour(standard[part == b])
-        at_new[part == b] = -law.log_density(new[part == b])
-        at_draws[block == b] -= law.log_density(mode.points[block == b])
-    at_new += np.nan_to_num(evaluate(new), nan=-np.inf, neginf=-np.inf) + mode.log_membership(new)
-
-    start = np.median(at_draws[mode.distinct])
-    level = functools.reduce(
-        lambda level, _: _bridge(at_draws, weights[:, :1], at_new, level, 0.0)[0][0],
-        range(_ITERATIONS),
-        start,
-    )
-    # Whichever average is the more accurate should bear more of the mismatch between the laws.
-    tries = [_bridge(at_draws, weights, at_new, level, odds) for odds in _LOG_ODDS]
-    values, variance = min(tries, key=lambda found: found[1] + squared_error_of(found[0])[0])
-    # The smallest of several error bars is too small, by about its gap to the even bridge.
-    variance += (values[0] - level) ** 2 / 4
-    overlap = special.expit(level - at_draws) @ weights[:, 0] * mode.effective_size
-    doubt = "the draws are too far from any Gaussian" if overlap < _MIN_OVERLAP else ""
-    return LogMass(values, variance, doubt)
+        `g` is given at the draws, and as `proposed` at the proposals.
+        """
+        # Centred so that an error in Z has no effect, to first order.
+        overlap = self.at_draws * weights
+        centre = (g @ overlap / overlap.sum())[:, None]
+        sets = block_sums((proposed - centre) * self.at_proposals, REPLICATES)
+        found = both_sides(weights, f - self.at_draws * (g - centre), sets)
+        sizes = abs(proposed - centre)
+        tails = (sizes * self.missed[0]).max(1) + sizes @ self.missed[1]
+        reach = abs(g - centre).max(1) * (self.leak + self.rough)
+        return found.with_bias(unresolved=reach + tails)
 
 
-def _bridge(
-    at_draws: np.ndarray, weights: np.ndarray, at_new: np.ndarray, level: float, odds: float
-) -> tuple[np.ndarray, float]:
-    """The estimate for each column of weights, and its variance from the new points.
+def both_sides(weights: Numbers, terms: Numbers, sets: Numbers) -> Replicated:
+    """The average of `terms` over the draws, plus the sum over the `sets` of proposals."""
+    # Each half has its own q, so its two sides differ from the other's and only their sum agrees.
+    xp, halves = namespace(terms, sets), block_sums(sets, 2)
+    moved = average(weights, terms + 2 * xp.repeat(halves, len(weights) // 2, axis=-1))
+    within = sets - xp.repeat(halves, REPLICATES // 2, axis=-1) / (REPLICATES // 2)
+    noise = Replicated.of(moved.value, 0 * moved.errors[..., :BLOCKS], within)
+    return Replicated(terms @ weights + sets.sum(-1), moved.errors + noise.errors)
 
-    The inputs are log p - log q. Any `level` is valid, and the log mass itself is best.
+
+def bridge(weights: Numbers, at_draws: Numbers, at_new: Numbers, importance: Numbers) -> Bridge:
+    """From log p - log q at the draws, and at new points ``(REPLICATES, m)``.
+
+    The new points are the first m of each set of proposals, whose `importance` weights under q
+    have the same layout.
     """
-    tiny = np.finfo(float).tiny
-    top = special.expit(at_new - level + odds).reshape(SCRAMBLES, -1).mean(1) + tiny
-    bottom = np.maximum(special.expit(level - odds - at_draws) @ weights, tiny)
-    without_one = np.log((top.sum() - top + tiny) / (SCRAMBLES - 1))
-    return level - odds + np.log(top.mean() / bottom), float(jackknife_variance(without_one))
+    xp, m = namespace(at_draws, at_new), at_new.shape[1]
+    of_new = importance[:, :m] / importance[:, :m].mean()
+    at_new = xp.where(at_new < np.inf, at_new, -np.inf)
 
+    def sides(level: Numbers, odds: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+        a = (1 + odds) / (1 + odds * xp.exp(at_draws - level))
+        b = (1 + odds) / (odds + xp.exp(level - at_new))
+        slope = (a * (1 + odds - a)) @ weights + (of_new * b * (1 + odds - odds * b)).mean()
+        return a, b, slope / (1 + odds) + 1e-30
 
-def _best_fit(mode: Mode, block: np.ndarray) -> Callable[[np.ndarray], Gaussian]:
-    """The way to fit a Gaussian under which the density ratio varies least on unseen draws."""
-    rows = slice(None, None, -(-len(block) // _ROWS_FITTED))
-    points, damping = mode.points[rows], tail_damping(mode.points[rows])
-    fits: list[Callable] = [
-        functools.partial(fit_gaussian, points, shrinkage=s) for s in _SHRINKAGES
-    ]
-    if mode.scores is not None:
-        fits.append(functools.partial(fit_to_scores, points, mode.scores[rows]))
-    held_out = (block[rows] % 3 == 1) & (mode.membership[rows] > 0.5)
+    def solve(level: Numbers, odds: Numbers) -> Numbers:
+        def step(k: Numbers, level: Numbers) -> Numbers:
+            a, b, slope = sides(level, odds)
+            # Newton's method on the log of the ratio, which is nearly linear far from the root.
+            left, right = a @ weights + 1e-30, (of_new * b).mean() + 1e-30
+            reach = 64 * 0.75**k
+            return level - xp.clip(xp.log(left / right) * (left + right) / 2 / slope, -reach, reach)
 
-    def spread(fit: Callable) -> float:
-        law = fit(damping * mode.membership[rows] * ~held_out)
-        ratio = mode.log_density[rows][held_out] - law.log_density(points[held_out])
-        return float(np.mean(np.abs(ratio - np.median(ratio))))
+        return iterate(_NEWTON_STEPS, step, level)
 
-    best = min(fits, key=spread) if held_out.any() else fits[0]
-    return lambda weights: best(damping * np.maximum(weights[rows], 0))
+    level = solve(xp.median(at_draws), 1.0)
+    a, b, _ = sides(level, 1.0)
+    overlap = xp.minimum((a * (2 - a)) @ weights / weights.max(), (b * (2 - b)).sum())
+    noise = (
+        block_sums((a - a @ weights) * weights, REPLICATES).var(),
+        (of_new * (b - 1)).mean(1).var(),
+    )
+    odds = xp.clip((noise[1] / REPLICATES**2 + 1e-30) / (noise[0] + 1e-30), *_ODDS)
+    level = solve(level, odds)
+    a, b, slope = sides(level, odds)
+    excess = of_new * (b - 1) / b.size
+    padding = (0, 0), (0, importance.shape[1] - m)
+    at_proposals = importance / importance.sum() + xp.pad(excess, padding)
+    log_mass = both_sides(weights, -a / slope, excess.sum(1) / slope)._replace(value=level)
+    # Past an outermost point lies about as much again as it corrects. More than one draw's
+    # chance would have shown in the draws.
+    past = xp.minimum(of_new * abs(xp.expm1(at_new - level)) / b.size, weights.max())
+    # Where b has levelled off, the draws carry the mass, if any of them fell there.
+    left = past * (b * odds > (1 + odds) / 2)
+    left = left * xp.exp(-left.sum() / weights.max())
+    missed = xp.stack([xp.pad(part, padding).ravel() for part in (past, left)])
+    log_mass = log_mass.with_bias(unresolved=past.max() + left.sum())
+    return Bridge(
+        a, at_proposals.ravel(), log_mass, missed, xp.zeros_like(level), ~(overlap >= _MIN_OVERLAP)
+    )

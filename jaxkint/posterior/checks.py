@@ -1,4 +1,4 @@
-"""Do the draws belong to the density? Every stage assumes so, and would be confidently wrong."""
+"""Do the draws belong to the density? Every method assumes so, and would be confidently wrong."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,129 +6,148 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxkint.posterior.chains import chance_of_means
-from jaxkint.posterior.modes import Mode, radial_correlation
-from jaxkint.posterior.reciprocal import reciprocal
-from jaxkint.posterior.target import Target
-from jaxkint.results.status import Flag
+from jaxkint.loops import in_chunks
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.posterior.bridge import Bridge
+from jaxkint.posterior.chains import effective_size, z_scores
+from jaxkint.posterior.cuts import has_large_modes, has_stray_mode, projections
+from jaxkint.posterior.mode import Mode, some_axes
+from jaxkint.posterior.reciprocal import CLOSE
+from jaxkint.posterior.stein import Directions
+from jaxkint.results.replicates import REPLICATES
 
 # Chances of a false flag. Draws straight from the sampler can only have failed to converge.
-_FALSE_ALARM = 0.015
-_FALSE_ALARM_FROM_SAMPLER = 5e-4
-# Between this and a flag the draws may just be unlucky, so the stages still run.
+FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER = 0.01, 5e-4
+# Between this and a flag the draws may just be unlucky, so the answers still use the density.
 _BEYOND_DOUBT = 1e-5
 # With fewer effective draws the tests mean nothing, and the error bar is flagged instead.
 _MIN_EFFECTIVE_SIZE = 40
 # A mode with less of the draws than this needs effective draws only in proportion.
 _MAJOR_SHARE = 0.2
-_MAX_RADIAL_CORRELATION = 0.3
-# Tails are tested on this many effective draws, along at most this many axes.
-_TAIL_SIZES = (8, 16, 32)
-_MAX_AXES = 32
-# Walls are sought along rays from the outermost draws, this many deviations out.
-_RAY_STEPS = np.array([0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0])
-_RANDOM_RAYS = 32
-# A ray meets a wall when one step loses this many e-folds more than this multiple of the last.
-_WALL_DROP, _WALL_STEEPENING = 20.0, 20.0
-# It matters if the density just before it is within this many e-folds of the draw's.
-_MAX_DESCENT = 5.0
+# New points from a map with a misfit below this are near the draws.
+_NEAR = 0.5
+# Stein's identities are a fair test while the scores' defect is below its resolution.
+_MAX_DEFECT = 3e-3
+_AXES_AT_ONCE = 64
+# This many new points must have no density, and this many draws make the edge of the sample.
+_LOST_POINTS, _EDGE_DRAWS = 8, 16
+# Users write minus infinity, NaN or a huge negative number for no density.
+_NO_DENSITY = 1e5
 
 
-class Verdict(NamedTuple):
-    """The flags of a mode with the facts to quote, and whether the stages may still run."""
+class Findings(NamedTuple):
+    """What is wrong with one mode, if anything."""
 
-    faults: dict[Flag, str]
-    may_reweight: bool
-
-
-def check_mode(mode: Mode, target: Target, modes: int, rng: np.random.Generator) -> Verdict:
-    """Run every check that applies to one of the target's `modes`."""
-    share = mode.membership.sum() / len(target.points)
-    if mode.effective_size < _MIN_EFFECTIVE_SIZE:
-        if mode.effective_size >= _MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE:
-            return Verdict({}, True)
-        return Verdict({Flag.UNMIXED: f"about {mode.effective_size:.0f} effective draws"}, False)
-    if _has_wrong_sign(mode):
-        return Verdict({Flag.MISMATCH: "it rises away from the draws: is its sign flipped?"}, False)
-    if target.evaluate is not None and _meets_a_wall(mode, target.evaluate, rng):
-        return Verdict({Flag.WALL: "the density drops to zero just past the draws"}, False)
-
-    false_alarm = (_FALSE_ALARM_FROM_SAMPLER if target.from_sampler else _FALSE_ALARM) / modes
-    scores = mode.scores
-    if scores is None:
-        regression = reciprocal(mode, rng)
-        chance, scores = regression.chance if regression.is_close else 1.0, regression.scores
-    else:
-        chance = _chance_of_scores(mode, scores)
-    if scores is not None and _stops_short(mode, scores, false_alarm / 3):
-        return Verdict({Flag.WALL: "the draws stop where the density goes on"}, False)
-    if chance < false_alarm:
-        causes = "a missing Jacobian, other data, a hard edge, or unconverged draws"
-        return Verdict({Flag.MISMATCH: causes}, chance > _BEYOND_DOUBT)
-    return Verdict({}, True)
+    unmixed: Numbers
+    flipped: Numbers
+    #: New points near the draws have no density.
+    wall: Numbers
+    #: The draws end sharply, or thin out too soon, where the density goes on.
+    cut_off: Numbers
+    narrow: Numbers
+    mismatch: Numbers
+    clear_mismatch: Numbers
+    other_modes: Numbers
 
 
-def _chance_of_scores(mode: Mode, scores: np.ndarray) -> float:
-    """The p-value of Stein's identities: a score averages 0, and times the position, -1."""
-    whitened, weight = mode.frame.whiten_scores(scores), mode.membership[:, None]
-    shifts = mode.slopes(scores)
-    scales = mode.t * shifts + 1
-    overall = np.sum(mode.z * whitened + 1, axis=1)
-    # A wrong Jacobian moves the draws more than it scales them, so shifts get most of the power.
-    return min(
-        chance_of_means(weight * shifts) / 0.9,
-        chance_of_means(weight * np.c_[scales, overall]) / 0.1,
+def check_mode(
+    mode: Mode,
+    bridge: Bridge,
+    directions: Directions | None,
+    defect: Numbers,
+    evaluate: Callable | None,
+    *,
+    share: Numbers,
+    false_alarm: float,
+    searched: bool,
+) -> Findings:
+    """Test a mode that holds `share` of the draws. `searched` says if others were looked for."""
+    xp, (level, misfit) = namespace(mode), mode.level_and_misfit
+    testable, close = mode.count >= _MIN_EFFECTIVE_SIZE, misfit < CLOSE
+    unmixed = ~testable & (mode.count < _MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE)
+    # Under a fitted law or any other, the draws of higher density are the more central ones.
+    central = -xp.minimum(abs(mode.draws.x), 5).sum(0)
+    flipped = testable & ~close & (xp.corrcoef(central, mode.log_density)[0, 1] < -0.5)
+
+    wall, (_, importance, at_new) = np.False_, mode.proposals
+    if at_new is not None:
+        of_new = importance.reshape(REPLICATES, -1)[:, : at_new.shape[1]] / importance.mean()
+        wall = (misfit < _NEAR) & (xp.sum(of_new * ~(at_new > level - _NO_DENSITY)) >= _LOST_POINTS)
+    short, sharp = _stops_short(mode, level, close, false_alarm / 4)
+
+    z = mode.z_scores(bridge) * (close | (at_new is not None))
+    tests = 2 * len(z)
+    if directions is not None:
+        by_scores, trusted = _z_from_scores(mode, directions), defect < _MAX_DEFECT
+        z, tests = xp.concatenate([z * ~trusted, by_scores * trusted]), 2 * len(by_scores)
+    worst = xp.nan_to_num(abs(z)).max()
+    mismatch, clear = (
+        worst > -special.ndtri(p / tests) for p in (false_alarm * 3 / 4, _BEYOND_DOUBT)
+    )
+
+    return Findings(
+        unmixed,
+        flipped,
+        testable & wall,
+        testable & short & sharp,
+        testable & short & ~sharp,
+        testable & mismatch,
+        testable & clear,
+        _has_other_modes(mode, directions, evaluate, searched),
     )
 
 
-def _has_wrong_sign(mode: Mode) -> bool:
-    """Whether the density grows away from the centre of the draws."""
-    rows = mode.distinct
-    return radial_correlation(mode.points[rows], mode.log_density[rows]) > _MAX_RADIAL_CORRELATION
+def _z_from_scores(mode: Mode, directions: Directions) -> Numbers:
+    """Of Stein's identities: a score averages 0, and times the position, -1."""
+    xp, x, weights = namespace(mode), mode.draws.x, mode.layout.weights
+
+    def along(axes: Numbers) -> Numbers:
+        slopes = directions.slopes(
+            (axes[:, None] == np.arange(len(x))).astype(x.dtype), mode.scores
+        )
+        # A bounded field, so that the feature has the moments that its test needs.
+        field = xp.tanh(x[axes] / 2)
+        scales = 2 * field * slopes + 1 - field**2
+        return xp.stack([z_scores(slopes, weights), z_scores(scales, weights)], axis=1)
+
+    overall = (x * mode.scores).sum(0, keepdims=True) + len(x)
+    each = in_chunks(along, _AXES_AT_ONCE, xp.arange(len(x)))
+    return xp.concatenate([each.ravel(), z_scores(overall, weights)])
 
 
-def _stops_short(mode: Mode, scores: np.ndarray, false_alarm: float) -> bool:
-    """Whether the draws end where the density goes on.
+def _stops_short(
+    mode: Mode, level: Numbers, close: Numbers, false_alarm: float
+) -> tuple[Numbers, Numbers]:
+    """Whether too many new points lie past the last draw on some axis, and whether at a sharp edge.
 
-    Past any cut in a real tail, (distance past the cut) * (inward score) averages 1 and is
-    nearly exponential. Against a wall it is much smaller.
+    Each counts for at most its share of the target, or for a half if only a close map says so. If
+    draws and points follow one law, each next outermost one is a new point by a fixed chance, so
+    their number is geometric.
     """
-    own = mode.membership > 0.5
-    axes = slice(None, None, -(-mode.z.shape[1] // _MAX_AXES))
-    t = mode.t[own][:, axes]
-    g = mode.slopes(scores)[own][:, axes]
-    t, g = np.c_[t, -t], np.c_[g, -g]
-    order = np.argsort(t, axis=0)
-    for effective in _TAIL_SIZES:
-        k = int(effective * len(t) / mode.effective_size)
-        if 8 * k > len(t):
-            break
-        tail, slope = (np.take_along_axis(a, order[: k + 1], axis=0) for a in (t, g))
-        products = (tail[-1] - tail[:-1]) * slope[:-1]
-        generous = np.maximum(products.mean(0) + products.std(0) / np.sqrt(effective), 0)
-        # Noise in the scores widens the law of the mean, as fewer draws would.
-        noise = np.mean(((tail[-1] - tail[:-1]) * (slope[:-1] - slope.mean(0))) ** 2, axis=0)
-        shape = effective / (1 + 4 * noise)
-        chance = special.gammainc(shape, shape * generous)
-        if chance.min() < false_alarm / (t.shape[1] * len(_TAIL_SIZES)):
-            return True
-    return False
+    xp, (placed, importance, at_new) = namespace(mode), mode.proposals
+    x, new = some_axes(mode.draws.x), some_axes(placed.x)
+    worth = xp.where(placed.log_density < np.inf, close / 2, 0.0) * importance / importance.mean()
+    if at_new is not None:
+        chosen = np.arange(len(worth)).reshape(REPLICATES, -1)[:, : at_new.shape[1]].ravel()
+        new, importance = new[:, chosen], importance[chosen] / importance.mean()
+        worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - level, 0))).ravel() * importance
+    count = xp.minimum(effective_size(xp.minimum(x * x, 9), mode.layout.weights).min(), mode.count)
+    ordered, new = xp.sort(xp.concatenate([x, -x]), axis=1), xp.concatenate([new, -new])
+    edge = min(_EDGE_DRAWS, x.shape[1] // 4)
+    beyond, near = ((new < ordered[:, k, None]) @ worth for k in (0, edge))
+    short = beyond * xp.log1p(count / len(worth)) > np.log(len(new) / false_alarm)
+    sharp = (near - beyond) / len(worth) < 2.5 * edge / x.shape[1]
+    return short.any(), (short & sharp).sum() > (short & ~sharp).sum()
 
 
-def _meets_a_wall(mode: Mode, evaluate: Callable, rng: np.random.Generator) -> bool:
-    """Whether the density falls off a cliff just beyond the outermost draws."""
-    z, d = mode.z[mode.distinct], mode.z.shape[1]
-    picked = 1.0 * (np.arange(0, d, -(-d // _MAX_AXES))[:, None] == np.arange(d))
-    axes = picked if mode.frame.factor.ndim == 1 else picked @ mode.frame.factor
-    directions = np.r_[axes, -axes, rng.normal(size=(_RANDOM_RAYS * (d > 1), d))]
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    starts = z[np.argmax(z @ directions.T, axis=0)]
-    rays = starts[:, None] + np.r_[0, _RAY_STEPS][:, None] * directions[:, None]
-    values = evaluate(mode.frame.colour(rays.reshape(-1, d))).reshape(len(rays), -1)
-    values = np.maximum(np.nan_to_num(values - values[:, :1], nan=-np.inf), -1e30)
-    drops = -np.diff(values, axis=1)
-    before = np.abs(np.c_[np.zeros(len(rays)), drops[:, :-1]])
-    cliff = drops > _WALL_DROP + _WALL_STEEPENING * before
-    # On the first step there is no earlier slope, so a cliff must also be followed by a floor.
-    cliff[:, 0] &= (drops[:, 1] < drops[:, 0] / _WALL_STEEPENING) | (drops[:, 0] > 1e20)
-    return bool(np.any(cliff & (values[:, :-1] > -_MAX_DESCENT)))
+def _has_other_modes(
+    mode: Mode, directions: Directions | None, evaluate: Callable | None, searched: bool
+) -> Numbers:
+    xp, x = namespace(mode), mode.draws.x
+    z = x if directions is None or directions.whiten is None else directions.whiten @ x
+    rows = xp.concatenate([x, projections(x, z)])
+    values = None if evaluate is None else lambda points: evaluate(points)[0]
+    stray = has_stray_mode(x, rows, mode.log_density, values)
+    if searched:
+        return stray
+    return stray | has_large_modes(xp.concatenate([rows, mode.log_density[None].astype(x.dtype)]))

@@ -1,93 +1,48 @@
-"""The log evidence of one model, and the comparison of several."""
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+"""The log evidence: the sum of the modes' masses."""
 
 import numpy as np
-from scipy import special
 
-from jaxkint.posterior.bridge import SCRAMBLES, mass_faults
-from jaxkint.posterior.replicates import squared_error_of
-from jaxkint.posterior.weights import Fit
-from jaxkint.results.estimate import Estimate
-from jaxkint.results.status import Status
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.posterior.bridge import Bridge
+from jaxkint.posterior.mode import Mode
+from jaxkint.results.replicates import REPLICATES, Replicated
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-# Rounding in a model's log density is partly the same at every point, and no average removes it.
-_ROUNDINGS = 4
+DEFAULT_EVALUATIONS = 4096
+# A mode whose mass has no error bar of its own is taken to be this uncertain, in its log. The
+# total is flagged if such modes hold more than this share of it.
+_ROUGH_ERROR, _MAX_ROUGH_SHARE = 0.5, 0.1
 
 
-def log_evidence(fit: Fit, evaluations: int, rng: np.random.Generator) -> Estimate:
-    """The sum of the modes' masses, with the errors of the draws and of the new points."""
-    masses = fit.log_masses(evaluations, rng)
-    values = np.array([mass.values for mass in masses])
-    totals = special.logsumexp(values, axis=0)
-    from_draws = squared_error_of(totals)[0]
-    from_points = np.exp(2 * (values[:, 0] - totals[0])) @ [mass.variance for mass in masses]
-    rounding = _ROUNDINGS * fit.target.epsilon * (1 + np.abs(fit.target.log_density).mean())
-    variance = from_draws + from_points + rounding**2
-    faults = fit.faults | fit.target.evidence_faults
-    faults |= mass_faults(masses)
-    status = Status(np.asarray(sum(faults), np.int32), tuple(faults.items()))
-    # The fewer replicates of the two parts set the interval.
-    return Estimate(totals[0], np.sqrt(variance), status, SCRAMBLES - 1)
+def set_size(points: int, modes: int) -> int:
+    """The size of each set of new points, for no more than this many in all."""
+    return points // (REPLICATES * modes)
 
 
-def compare(
-    evidences: Mapping[str, Estimate], *, prior: Mapping[str, float] | None = None
-) -> "pd.DataFrame":
-    """Bayes factors and posterior probabilities of models, best first, with their errors.
+def mode_masses(
+    modes: Mode, bridges: Bridge, epsilon: float
+) -> tuple[Replicated, Replicated, Numbers]:
+    """The log mass of each mode, their total, and whether it is too rough for an error bar.
 
-    Parameters
-    ----------
-    evidences
-        Each model's name and its `Posterior.log_evidence`, for the same data.
-    prior
-        Each model's prior probability, up to a factor. By default they are equal.
-
-    Returns
-    -------
-    A row for each model. Bayes factors are against the model of highest evidence. Every
-    probability rests on every evidence, so one flagged model makes ``ok`` false in all rows, and
-    ``status`` says which it is.
+    `epsilon` is the relative rounding of the log density.
     """
-    import pandas as pd
-
-    if not isinstance(evidences, Mapping) or not evidences:
-        raise TypeError("compare needs a dict from each model's name to its log_evidence().")
-    for name, evidence in evidences.items():
-        if not isinstance(evidence, Estimate) or np.ndim(evidence.value) != 0:
-            raise TypeError(f"The entry {name!r} must be the result of posterior.log_evidence().")
-    odds = np.array(
-        [1.0 if prior is None else prior.get(name, np.nan) for name in evidences], float
+    xp, targets, d = namespace(modes, bridges), modes.target, modes.draws.x.shape[1]
+    value, errors = bridges.log_mass.value + targets.offset, xp.nan_to_num(bridges.log_mass.errors)
+    # Beside modes that are sound, a rough one is better judged by its number of draws.
+    sound, counts = ~bridges.rough, 1 / modes.layout.weights.max(1)
+    per_draw = _log_sum(xp.where(sound, value, -np.inf)) - xp.log(counts @ sound)
+    counted = ~sound & sound.any()
+    masses = Replicated(
+        xp.where(counted, per_draw + xp.log(counts), value), errors * ~counted[:, None]
     )
-    if not np.all(np.isfinite(odds) & (odds > 0)):
-        raise ValueError(f"prior must give a positive number for each of {list(evidences)}.")
+    # Rounding, in the model and in the map, is partly the same at every point.
+    rounding = epsilon * (1 + abs(targets.offset)) + np.finfo(np.float32).eps * (4 + d)
+    masses = masses.with_bias(unresolved=_ROUGH_ERROR * bridges.rough, inexact=rounding)
+    total = _log_sum(masses.value)
+    shares = xp.exp(masses.value - total)
+    rough = ~(shares @ bridges.rough <= _MAX_ROUGH_SHARE)
+    return masses, masses.weighted_sum(shares)._replace(value=total), rough
 
-    value, error = np.array([[e.value, e.stderr] for e in evidences.values()], float).T
-    best = np.argmax(np.nan_to_num(value, nan=-np.inf))
-    log_factor = value - value[best]
-    factor_error = np.hypot(error, error[best]) * (np.arange(len(value)) != best)
-    probability = special.softmax(log_factor + np.log(odds))
-    sensitivity = np.diag(probability) - np.outer(probability, probability)
-    flagged = {name: e.status.flags for name, e in evidences.items() if not e.ok}
-    inherited = f"compared with flagged {', '.join(map(repr, flagged))}" if flagged else "ok"
-    details = tuple((flags, f"model {name!r}") for name, flags in flagged.items())
-    Status(np.array(list(flagged.values()), np.int32), details).warn()
-    table = pd.DataFrame(
-        {
-            "log_evidence": value,
-            "stderr": error,
-            "log_bayes_factor": log_factor,
-            "log_bayes_factor_stderr": factor_error,
-            "bayes_factor": np.exp(log_factor),
-            "probability": probability,
-            "probability_stderr": np.linalg.norm(sensitivity * error, axis=1),
-            "ok": not flagged,
-            "status": [inherited if e.ok else str(e.status) for e in evidences.values()],
-        },
-        index=pd.Index(list(evidences), name="model", tupleize_cols=False),
-    )
-    return table.sort_values("probability", ascending=False, kind="stable")
+
+def _log_sum(logs: Numbers) -> Numbers:
+    xp = namespace(logs)
+    return logs.max() + xp.log(xp.exp(logs - logs.max()).sum())

@@ -1,153 +1,108 @@
-"""Stein features: functions ``div v + v . score``, whose mean is zero for any vector field v.
+"""Stein features that every question shares: ``div v + v . score`` has mean zero for any field v.
 
 Polynomial fields give the zero-variance control variates of Mira, Solgi and Imparato, and kernel
-fields the control functionals of Oates, Girolami and Chopin. The fields along one coordinate
-serve what users ask for most: its tail probabilities, quantiles and transforms.
+fields the control functionals of Oates, Girolami and Chopin.
 """
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from jaxkint.posterior.modes import Mode
+from jaxkint.numerics import Numbers, namespace, safe_divide
 
 # Each feature adds 1/n to the relative variance of whatever it does not explain.
-_DRAWS_PER_FEATURE = 8
-_MAX_FEATURES = 600
+_DRAWS_PER_FEATURE = 3
+# The cost is cubic. It pays only in few dimensions, where the features reach a high degree.
+_MAX_FEATURES, _MAX_FEATURES_WIDE, _WIDE = 1330, 600, 18
 # Features x draws: 240 MB.
 _MAX_ENTRIES = 30_000_000
-# Penalties on standardised features. The first leaves a Gaussian target's moments exact.
-_RIDGE_EXACT, _RIDGE_POLYNOMIAL, _RIDGE_KERNEL = 1e-12, 1e-7, 1e-6
-# With a draw this many deviations out, high moments may not exist: fields then grow linearly.
-_HEAVY_TAIL = 9.0
 _MAX_DEGREE = 6
-_COARSE_KNOTS = np.array([0.04, 0.25, 0.75, 0.96])
-_FINE_KNOTS = np.array(
-    [0.008, 0.02, 0.04, 0.07, 0.12, 0.25, 0.42, 0.58, 0.75, 0.88, 0.93, 0.96, 0.98, 0.992]
-)
-_KERNELS = 120
-_MIN_KERNELS = 20
+_KNOTS = np.linspace(-2.5, 2.5, 6)
+_KERNELS, _MIN_KERNELS = 400, 20
 _MAX_NARROW_DIMENSION = 5
+# How many nested sets of features each question chooses among.
+_SIZES = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Features:
-    """Nested groups of features, simplest first. The first feature is the constant 1."""
+def shared_features(
+    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, weights: Numbers
+) -> tuple[Numbers, list[int]]:
+    """The constant 1, then as many groups as the draws support; and the sizes to choose among.
 
-    values: np.ndarray  # (p, n), each of unit mean square
-    ridge: np.ndarray  # (p,)
-    ends: list[int]  # where each group ends
-
-
-def stein_features(mode: Mode, scores: np.ndarray, rng: np.random.Generator) -> Features:
-    """As many groups as the number of distinct draws supports."""
-    n, d = mode.z.shape
-    affordable = max(min(_MAX_FEATURES, _MAX_ENTRIES // n), 2 * d)
-    room = min(len(mode.distinct) // _DRAWS_PER_FEATURE, affordable)
-    values, ridge, ends = np.empty((room + 1, n)), np.zeros(room + 1), [1]
-    values[0] = 1
-    for group, penalty in _groups(mode, scores, rng, lambda: room + 1 - ends[-1]):
-        size = np.sqrt(
-            np.einsum("pi,pi,i->p", group, group, mode.membership) / mode.membership.sum()
-        )
-        rows = slice(ends[-1], ends[-1] + len(group))
-        values[rows], ridge[rows] = group / np.where(size > 0, size, 1)[:, None], penalty
-        ends.append(rows.stop)
-    return Features(values[: ends[-1]], ridge[: ends[-1]], ends)
+    Parameters
+    ----------
+    z, g
+        Whitened points ``(d, n)`` and their scores.
+    x, slopes
+        Standardised points, and the score along a direction in which each coordinate grows.
+    """
+    xp, n = namespace(z), z.shape[1]
+    affordable = _MAX_FEATURES if len(z) <= _WIDE else _MAX_FEATURES_WIDE
+    most = min(n // _DRAWS_PER_FEATURE, affordable, _MAX_ENTRIES // n)
+    groups = [xp.ones((1, n), z.dtype)]
+    for group in _groups(z, g, x, slopes, lambda: most + 1 - sum(map(len, groups))):
+        groups.append(safe_divide(group, xp.sqrt(group**2 @ weights)[:, None]))
+    ends = np.cumsum([len(group) for group in groups[1:]], dtype=int)
+    chosen = np.unique(np.linspace(len(ends) - 1, 0, _SIZES, endpoint=False).astype(int))
+    return xp.concatenate(groups), ends[chosen].tolist() if len(ends) else []
 
 
 def _groups(
-    mode: Mode, scores: np.ndarray, rng: np.random.Generator, room: Callable[[], int]
-) -> Iterator[tuple[np.ndarray, float]]:
-    d = mode.z.shape[1]
-    whitened = mode.frame.whiten_scores(scores)
-    z, g, t, slope = (
-        np.ascontiguousarray(a.T) for a in (mode.z, whitened, mode.t, mode.slopes(scores))
-    )
-    heavy = np.abs(t[:, mode.distinct]).max() > _HEAVY_TAIL
+    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, room: Callable[[], int]
+) -> Iterator[Numbers]:
+    d, of_degree = len(z), _polynomials(z, g)
+    degrees = iter(range(1, _MAX_DEGREE + 1))
 
-    def polynomials(degree: int) -> Iterator[tuple[np.ndarray, float]]:
-        if math.comb(d + degree - 1, degree) <= room():
-            yield (
-                _polynomials(z, g, degree, heavy),
-                _RIDGE_EXACT if degree <= 2 else _RIDGE_POLYNOMIAL,
-            )
+    def polynomials(count: int) -> Iterator[Numbers]:
+        for degree in itertools.islice(degrees, count):
+            if math.comb(d + degree - 1, degree) <= room():
+                yield next(of_degree)
 
-    def marginals(knots: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
-        if d * len(knots) <= room():
-            yield (
-                _marginals(t, slope, np.quantile(t[:, mode.distinct], knots, axis=1)),
-                _RIDGE_KERNEL,
-            )
-
-    def kernels(squared_length: float) -> Iterator[tuple[np.ndarray, float]]:
-        if room() >= _MIN_KERNELS:
-            centres = mode.z[
-                rng.choice(mode.distinct, min(room(), _KERNELS, 15 * d * d), replace=False)
-            ]
-            yield _kernels(z, g, centres, squared_length), _RIDGE_KERNEL
+    def kernels(squared_length: float, offset: float) -> Iterator[Numbers]:
+        if room() >= _MIN_KERNELS and d <= room():
+            count = min(room(), _KERNELS, 15 * d * d)
+            centres = z[:, ((np.arange(count) + offset) * z.shape[1] / count).astype(int)]
+            yield _kernels(z, g, centres.T, squared_length)
 
     yield from polynomials(1)
     if d <= room() < d * (d + 1) // 2:
-        yield t * slope + 1, _RIDGE_EXACT
+        yield x * slopes + 1
+    yield from polynomials(1)
+    if d * len(_KNOTS) <= room():
+        u = x - _KNOTS.astype(x.dtype)[:, None, None]
+        yield (namespace(u).exp(-u * u / 2) * (slopes - u)).reshape(-1, z.shape[1])
     yield from polynomials(2)
-    yield from marginals(_COARSE_KNOTS)
-    yield from polynomials(3)
-    yield from marginals(_FINE_KNOTS)
-    yield from polynomials(4)
-    yield from kernels(d)
-    for degree in range(5, _MAX_DEGREE + 1):
-        yield from polynomials(degree)
+    yield from kernels(d, 0.25)
+    yield from polynomials(_MAX_DEGREE)
     if d <= _MAX_NARROW_DIMENSION:
-        yield from kernels(d / 6)
+        yield from kernels(d / 6, 0.75)
 
 
-def _polynomials(z: np.ndarray, g: np.ndarray, degree: int, damped: bool) -> np.ndarray:
-    """Fields that are the gradients of the monomials of one degree."""
-    if degree == 1:
-        return g
-    d, n = z.shape
-    monomials: dict[tuple[int, ...], np.ndarray] = {(): np.ones(n)}
+def _polynomials(z: Numbers, g: Numbers) -> Iterator[Numbers]:
+    """For each degree in turn, the features of the monomials' gradients.
 
-    def monomial(axes: tuple[int, ...]) -> np.ndarray:
-        if axes not in monomials:
-            monomials[axes] = monomial(axes[:-1]) * z[axes[-1]]
-        return monomials[axes]
-
-    # The damping (1 + |z|² / scale)^(1 - degree / 2) brings the field's growth down to linear.
-    scale = 4 * (d + 2)
-    growth = scale + np.sum(z * z, axis=0)
-    features = np.zeros((math.comb(d + degree - 1, degree), n))
-    for feature, axes in zip(
-        features, itertools.combinations_with_replacement(range(d), degree), strict=True
-    ):
-        for axis, power in Counter(axes).items():
-            k = axes.index(axis)
-            feature += power * monomial(axes[:k] + axes[k + 1 :]) * g[axis]
-            if power > 1:
-                feature += power * (power - 1) * monomial(axes[:k] + axes[k + 2 :])
-        if damped:
-            feature -= degree * (degree - 2) * monomial(axes[:-1]) * z[axes[-1]] / growth
-    return features * (growth / scale) ** (1 - degree / 2) if damped else features
+    With L the operator from a function to its gradient's feature, the product rule gives
+    ``L(Q z_a) = z_a L(Q) + Q g_a + 2 dQ/dz_a``.
+    """
+    older, last, features = namespace(z).ones_like(z[:1]), z, g
+    older_index: dict[tuple, int] = {(): 0}
+    index: dict[tuple, int] = {(a,): a for a in range(len(z))}
+    for degree in itertools.count(2):
+        yield features
+        terms = list(itertools.combinations_with_replacement(range(len(z)), degree))
+        axis, q = np.array([[t[-1], index[t[:-1]]] for t in terms]).T
+        power = np.array([t[:-1].count(t[-1]) for t in terms], z.dtype)[:, None]
+        derivative = power * older[np.array([older_index[t[:-2]] for t in terms])]
+        features = z[axis] * features[q] + last[q] * g[axis] + 2 * derivative
+        older, last = last, last[q] * z[axis]
+        older_index, index = index, {t: k for k, t in enumerate(terms)}
 
 
-def _marginals(t: np.ndarray, slope: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """Bumps of one coordinate, pushing along the direction in which that coordinate grows."""
-    widths = np.maximum(np.gradient(knots, axis=0), 1e-6)[:, :, None]
-    u = (t - knots[:, :, None]) / widths
-    return (np.exp(np.maximum(-u * u / 2, -60)) * (slope - u / widths)).reshape(-1, t.shape[1])
-
-
-def _kernels(
-    z: np.ndarray, g: np.ndarray, centres: np.ndarray, squared_length: float
-) -> np.ndarray:
-    """Fields that are the gradients of Gaussian bumps."""
-    squared = (
-        np.sum(z * z, axis=0) - 2 * centres @ z + np.sum(centres**2, axis=1)[:, None]
-    ) / squared_length
-    inward = centres @ g - np.sum(z * g, axis=0)
-    return np.exp(np.maximum(-squared / 2, -60)) * (squared - len(z) + inward)
+def _kernels(z: Numbers, g: Numbers, centres: Numbers, squared_length: float) -> Numbers:
+    """The features of the gradients of Gaussian bumps."""
+    xp = namespace(z)
+    squared = ((z * z).sum(0) - 2 * centres @ z + (centres**2).sum(1)[:, None]) / squared_length
+    inward = centres @ g - (z * g).sum(0)
+    return xp.exp(xp.maximum(-squared / 2, -60)) * (squared - len(z) + inward)

@@ -1,195 +1,79 @@
-"""One mode's mass from the stored density values alone.
+"""The bridge's identity without new values: a = exp(-l) and b = 1 in some region, and 0 outside.
 
-For any density q, the draws average q / p to 1 / Z. The closer q is to p the smaller the error,
-so q is a regression of log p, fitted on other draws and cut off where it would extrapolate.
+This is Gelfand and Dey's estimator. The draws cannot show mass of q where p has none. So unless q
+is close to p, the region is kept to where draws were seen, and to a ball in the map's coordinates.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
-from jaxkint.posterior.bridge import SCRAMBLES, LogMass
-from jaxkint.posterior.chains import chance_of_means
-from jaxkint.posterior.gaussian import sobol_normal, standard_log_density
-from jaxkint.posterior.modes import Mode
+from jaxkint.loops import put
+from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.posterior.bridge import Bridge, both_sides
+from jaxkint.posterior.transport.fit import level_and_misfit
+from jaxkint.results.replicates import REPLICATES, average, block_sums
+from jaxkint.results.tails import pareto_shape, tail_size
 
-_FOLDS = 3
-_DRAWS_PER_TERM = 5
-_MAX_QUADRATIC_TERMS = 700
-_KERNELS = 100
-_ROWS_FITTED = 8192
-_POINTS_PER_SCRAMBLE = 1024
-_RIDGE = 1e-9
-# q leaves out this share of the draws by each of three measures: density, radius and leverage.
-_CUT = 0.005
-# Beyond this error in log p, q may hold mass that no draw has seen, and no error bar shows it.
-_MAX_MISFIT = 0.5
-# Below this the regression is good enough to test the draws against.
-_MAX_MISFIT_TO_TEST = 0.1
-_FALSE_ALARM = 1e-3
-_TESTED_AXES = 32
+#: The squared radius that stands for a point where no draw was seen.
+UNSEEN = 1e30
+_BINS = 64
+# The masses of the balls to choose among.
+_BALLS = np.array([0.1, 0.3, 0.6, 0.9, 0.99, 1.0])
+# With a misfit below the first, q needs no region. Past the second, most of the variance lies in
+# weights that a few thousand draws never see.
+CLOSE, _TOO_FAR = 0.1, 2.0
+_MIN_EFFECTIVE = 20.0
+# A tail heavier than this is extrapolated as if it were this, since it must end somewhere.
+_MAX_PARETO_SHAPE = 0.75
 
 
-@dataclass(frozen=True, eq=False)
-class Regression:
-    """A model of the log density in the mode's frame: a quadratic plus Gaussian bumps."""
+def seen(fitted: Numbers, points: Numbers) -> Numbers:
+    """Which `points` fall, on every axis, into a bin that holds one of the points `fitted`."""
+    xp, axis = namespace(fitted, points), np.arange(len(fitted))[:, None]
+    low, high = fitted.min(1, keepdims=True), fitted.max(1, keepdims=True)
 
-    pairs: tuple[np.ndarray, np.ndarray]
-    centres: np.ndarray
-    squared_lengths: np.ndarray
-    coefficients: np.ndarray
-    #: Whitens the terms, so that their squared norm is the leverage.
-    whitener: np.ndarray
+    def bins(x: Numbers) -> Numbers:
+        place = xp.nan_to_num((x - low) * (_BINS / (high - low + 1e-30)))
+        return xp.clip(place, 0, _BINS - 1).astype(np.int32)
 
-    def terms(self, z: np.ndarray) -> np.ndarray:
-        """Shape ``(terms, n)``."""
-        squared = (
-            np.sum(z * z, axis=1)
-            - 2 * self.centres @ z.T
-            + np.sum(self.centres**2, axis=1)[:, None]
-        )
-        bumps = np.exp(np.maximum(squared / (-2 * self.squared_lengths[:, None]), -60))
-        return np.r_[np.ones((1, len(z))), z.T, z.T[self.pairs[0]] * z.T[self.pairs[1]], bumps]
-
-    def gradient(self, z: np.ndarray) -> np.ndarray:
-        """Of the log density, at each row."""
-        d, count = z.shape[1], len(self.pairs[0])
-        linear, quadratic, heights = np.split(self.coefficients[1:], [d, d + count])
-        curvature = np.zeros((d, d))
-        curvature[self.pairs] = quadratic
-        pulls = self.terms(z)[1 + d + count :].T * (heights / self.squared_lengths)
-        return (
-            linear
-            + z @ (curvature + curvature.T)
-            + pulls @ self.centres
-            - z * pulls.sum(1)[:, None]
-        )
-
-    def predict(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The log density and the leverage at each row."""
-        parts = [self.terms(some) for some in np.array_split(z, -(-len(z) // _ROWS_FITTED))]
-        values = np.concatenate([self.coefficients @ terms for terms in parts])
-        return values, np.concatenate(
-            [np.sum((self.whitener @ terms) ** 2, axis=0) for terms in parts]
-        )
+    filled = put(xp.zeros((len(fitted), _BINS), bool), (axis, bins(fitted)), True)
+    return (filled[axis, bins(points)] & (points >= low) & (points <= high)).all(0)
 
 
-def fit_regression(z: np.ndarray, log_density: np.ndarray, rng: np.random.Generator) -> Regression:
-    """Least squares on distinct draws, the outermost apart."""
-    radius = np.sum(z * z, axis=1)
-    rows = np.flatnonzero(radius <= np.quantile(radius, 1 - _CUT / 2))
-    rows = rows[:: -(-len(rows) // _ROWS_FITTED)]
-    d, room = z.shape[1], len(rows) // _DRAWS_PER_TERM
-    full = d * (d + 3) // 2 <= min(room, _MAX_QUADRATIC_TERMS)
-    pairs = np.triu_indices(d) if full else (np.arange(d), np.arange(d))
-    count = int(np.clip(room - d - len(pairs[0]), 0, min(_KERNELS, 20 * d * d)))
-    lengths = d * np.array([2.0, 0.5, 2.0, 0.125 if d <= 2 else 0.5])[np.arange(count) % 4]
-    shape = Regression(
-        pairs, z[rng.choice(rows, count, replace=False)], lengths, np.empty(0), np.empty(0)
+def reciprocal(
+    weights: Numbers, at_draws: Numbers, radii: tuple[Numbers, Numbers], importance: Numbers, d: int
+) -> Bridge:
+    """From log p - log q at the draws, and the squared radii of the draws and the proposals."""
+    xp, (level, misfit) = namespace(at_draws), level_and_misfit(at_draws)
+    balls = xp.where(misfit < CLOSE, np.inf, np.minimum(special.chdtri(d, 1 - _BALLS), UNSEEN / 2))
+    inside, covered = (r.reshape(2, 1, -1) < balls[:, None] for r in radii)
+    halves = weights.reshape(2, 1, -1)
+    a = xp.where(inside, xp.exp(xp.minimum(level - at_draws, 30)).reshape(2, 1, -1), 0)
+    spread = ((a * a * halves).sum(2) + 1e-30) / (a * halves).sum(2) ** 2
+    # Each half takes the ball that served the other best, so that its own luck plays no part.
+    best = spread.argmin(1)[::-1, None, None]
+    a, b = (xp.take_along_axis(side, best, 1).ravel() for side in (a, covered))
+    importance = importance / importance.sum()
+    b = b * importance
+    mass, shift = b.sum(), safe_divide(b.sum(), a @ weights)
+    a = a * shift
+    log_mass = both_sides(weights, -a / mass, block_sums(b - mass * importance, REPLICATES) / mass)
+
+    # Each half's extremes bound the other's region, which correlates the halves' errors there.
+    unseen = radii[0] >= UNSEEN
+    shared = average(weights, unseen * (misfit >= CLOSE)).stderr
+    # Beyond the largest weight lies about one draw's chance, at the tail's mean excess.
+    largest = xp.sort(a * (weights > 0))[-tail_size(len(a)) - 1 :]
+    shape = xp.clip(pareto_shape((largest[1:] - largest[0])[None])[0], 0, _MAX_PARETO_SHAPE)
+    beyond = (largest[-1] - largest[0]) * weights.max() / (mass * (1 - shape))
+    log_mass = log_mass.with_bias(unresolved=xp.hypot(shared, beyond))
+    effective = mass**2 / ((a * weights) ** 2).sum()
+    sound = (effective >= _MIN_EFFECTIVE) & (misfit < _TOO_FAR)
+    return Bridge(
+        a,
+        b,
+        log_mass._replace(value=level + xp.log(shift)),
+        xp.zeros((2, len(b)), b.dtype),
+        beyond,
+        ~sound,
     )
-    terms = shape.terms(z[rows])
-    gram = terms @ terms.T
-    factor = linalg.cholesky(gram + _RIDGE * np.diag(np.diag(gram) + 1), lower=True)
-    whitener = linalg.solve_triangular(factor, np.eye(len(gram)), lower=True)
-    coefficients = whitener.T @ (whitener @ (terms @ log_density[rows]))
-    return Regression(pairs, shape.centres, lengths, coefficients, whitener)
-
-
-@dataclass(frozen=True, eq=False)
-class Reciprocal:
-    """The cross-fitted ratio q / p at each draw, and what it says about the draws."""
-
-    log_ratio: np.ndarray
-    #: The variance of the log of q's normalising constant.
-    variance: float
-    #: The root mean square error of the regression on unseen draws.
-    misfit: float
-    #: The p-value of the draws' moments, reweighted by the ratio, against those of q.
-    chance: float
-    #: The regression's gradient at each draw, where it is good enough to stand for the true one.
-    scores: np.ndarray | None
-
-    @property
-    def is_close(self) -> bool:
-        """Whether the regression is so good that a small `chance` must be the draws' fault."""
-        return self.misfit < _MAX_MISFIT_TO_TEST
-
-    def log_mass(self, weights: np.ndarray) -> LogMass:
-        """The estimate under each column of `weights`."""
-        top = self.log_ratio.max()
-        if top == -np.inf:
-            return LogMass(np.full(weights.shape[1], np.nan), np.inf, "too few draws")
-        values = -top - np.log(np.maximum(np.exp(self.log_ratio - top) @ weights, 1e-300))
-        poor = self.misfit > _MAX_MISFIT or self.chance < _FALSE_ALARM
-        doubt = (
-            "the stored values do not pin the density down; pass it as a function" if poor else ""
-        )
-        return LogMass(values, self.variance, doubt)
-
-
-def reciprocal(mode: Mode, rng: np.random.Generator) -> Reciprocal:
-    """Fit q on all folds but one, and evaluate it on that one."""
-    z, (n, d) = mode.z, mode.z.shape
-    top = mode.log_density.max()
-    log_density = mode.log_density - top
-    fold = mode.block * _FOLDS // (mode.kept.shape[1] - 1)
-    log_ratio, errors = np.full(n, -np.inf), np.zeros(n)
-    scores = np.zeros_like(z)
-    statistics, variance = _statistics(mode, z), 0.0
-    for k in range(_FOLDS):
-        train, test = mode.distinct[fold[mode.distinct] != k], np.flatnonzero(fold == k)
-        if len(train) <= 2 * d + 1 or not len(test):
-            continue
-        model = fit_regression(z[train], log_density[train], rng)
-        new, log_proposal = _cover(z[train], rng)
-        (fitted, leverage), (at_new, new_leverage) = model.predict(z[test]), model.predict(new)
-        limits = (
-            np.quantile(log_density[train], _CUT),
-            np.quantile(np.sum(z[train] ** 2, axis=1), 1 - _CUT),
-            np.quantile(model.predict(z[train[:: -(-len(train) // _ROWS_FITTED)]])[1], 1 - _CUT),
-        )
-        log_q = _cut_off(fitted, z[test], leverage, limits)
-        mass = _cut_off(at_new, new, new_leverage, limits) - log_proposal
-        if mass.max() == -np.inf:
-            continue
-        share = special.softmax(mass)
-        log_constant = special.logsumexp(mass) - np.log(len(new)) + mode.frame.log_volume
-        variance += np.var(share.reshape(SCRAMBLES, -1).sum(1), ddof=1) * SCRAMBLES / _FOLDS**2
-        log_ratio[test] = log_q - log_constant - mode.log_density[test]
-        errors[test] = fitted - log_density[test]
-        scores[test] = model.gradient(z[test])
-        statistics[test] -= share @ _statistics(mode, new)
-    ratio = np.exp(log_ratio - max(log_ratio.max(), -1e300)) * mode.membership
-    misfit = float(np.sqrt(np.average(errors**2 * np.isfinite(log_ratio), weights=mode.membership)))
-    identities = ratio[:, None] * statistics / max(ratio.mean(), 1e-300)
-    good = np.sqrt(np.mean(errors**2)) < _MAX_MISFIT_TO_TEST / 3 and np.isfinite(log_ratio).any()
-    return Reciprocal(
-        log_ratio,
-        variance,
-        misfit,
-        chance_of_means(identities),
-        mode.frame.colour_scores(scores) if good else None,
-    )
-
-
-def _statistics(mode: Mode, z: np.ndarray) -> np.ndarray:
-    t = mode.frame.along_axes(z)[:, :: -(-z.shape[1] // _TESTED_AXES)]
-    return np.c_[t, np.log1p(np.sum(z * z, axis=1))]
-
-
-def _cut_off(values: np.ndarray, z: np.ndarray, leverage: np.ndarray, limits: tuple) -> np.ndarray:
-    trusted = (values > limits[0]) & (np.sum(z * z, axis=1) < limits[1]) & (leverage < limits[2])
-    return np.where(trusted, np.minimum(values, 0), -np.inf)
-
-
-def _cover(z: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Even points that cover the draws, and their log density: a Gaussian with longer tails."""
-    d = z.shape[1]
-    standard = sobol_normal(d, _POINTS_PER_SCRAMBLE, SCRAMBLES, rng)
-    spread = 1 + 0.3 / np.sqrt(d)
-    # The map a sinh(x / a) takes three deviations as far out as the draws go, on each axis.
-    reach = np.maximum(np.quantile(np.abs(z), 1 - _CUT, axis=0) / (3 * spread), 1.001)
-    rate = np.log(reach + np.sqrt(reach**2 - 1)) * 1.6 / 3
-    log_slope = np.sum(np.log(spread * np.cosh(rate * standard)), axis=1)
-    return spread * np.sinh(rate * standard) / rate, standard_log_density(standard) - log_slope

@@ -1,105 +1,86 @@
-"""From a target to weights: check each mode, run the stages on it, and weigh the modes."""
+"""One mode's weights: smoothed, calibrated, and the one set that serves typical questions best."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from jaxkint.posterior.bridge import LogMass, bridge_log_mass, mass_faults
-from jaxkint.posterior.calibration import calibrate
-from jaxkint.posterior.chains import chain_order, first_occurrences, kept_in_blocks
-from jaxkint.posterior.checks import check_mode
-from jaxkint.posterior.features import Features, stein_features
-from jaxkint.posterior.modes import Mode, find_modes
-from jaxkint.posterior.reciprocal import reciprocal
-from jaxkint.posterior.replicates import as_rule, plain_columns
-from jaxkint.posterior.smoothing import smoothed_weights
-from jaxkint.posterior.target import Target
-from jaxkint.results.rule import Rule
-from jaxkint.results.status import Flag
+from jaxkint.linalg import solve_lower
+from jaxkint.loops import take
+from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.posterior.features import shared_features
+from jaxkint.posterior.gaussian import can_fit_matrix, damped, whitener
+from jaxkint.posterior.mode import Mode
+from jaxkint.posterior.smoothing import can_smooth, smooth
+from jaxkint.posterior.stein import Directions
+from jaxkint.posterior.transport.layer import normal_log_density
+from jaxkint.posterior.transport.train import Rows
+from jaxkint.results.replicates import Replicated, average
+from jaxkint.weights.calibration import Weighting, calibrate
 
-DEFAULT_EVALUATIONS = 4096
-_MIN_EVALUATIONS_PER_MODE = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """Everything about a posterior that its evidence needs."""
-
-    target: Target
-    modes: list[Mode]
-    #: For each mode, the columns that `replicates` describes.
-    weights: list[np.ndarray]
-    stages: tuple[str, ...]
-    faults: dict[Flag, str]
-
-    def log_masses(self, evaluations: int, rng: np.random.Generator) -> list[LogMass]:
-        """Of each mode, from this many new density values in all."""
-        evaluate = self.target.evaluate
-        pairs = zip(self.modes, self.weights, strict=True)
-        if evaluate is None or evaluations == 0:
-            return [reciprocal(mode, rng).log_mass(weights) for mode, weights in pairs]
-        each = evaluations // len(self.modes)
-        return [bridge_log_mass(mode, weights, evaluate, each, rng) for mode, weights in pairs]
+EQUAL, SMOOTHED, CALIBRATED = range(3)
+_TYPICAL_AXES = 12
+# An error this far below the plain average's counts as none, or one exact answer would decide.
+_NEGLIGIBLE_ERROR = 3e-3
+# The effective draws of lowest density that stand for the tail beyond them all: one at each end
+# of each axis, up to this many and this share.
+_MAX_OUTERMOST, _MAX_OUTERMOST_SHARE = 16, 0.03
 
 
-def fit_posterior(target: Target, *, smooth: bool, calibration: bool) -> tuple[Fit, Rule, Rule]:
-    """The fit, its rule, and the rule of the plain average."""
-    rng = np.random.default_rng(0)
-    n, order = len(target.points), chain_order(target.points)
-    modes = find_modes(target, order, split=target.can_reweight)
-    faults = dict(target.faults)
-    reweight = target.can_reweight and Flag.ON_BOUND not in faults
-    for mode in modes if reweight else ():
-        verdict = check_mode(mode, target, len(modes), rng)
-        faults, reweight = verdict.faults | faults, reweight and verdict.may_reweight
+class Weights(NamedTuple):
+    """The sets that each question chooses among, and the best that is not negative."""
 
-    stages: set[str] = set()
-    weights = [
-        _reweight(mode, smooth, calibration, stages, rng) if reweight else plain_columns(mode.kept)
-        for mode in modes
-    ]
-    plain = np.empty_like(weights[0], shape=(n, weights[0].shape[1]))
-    plain[order] = plain_columns(
-        kept_in_blocks(np.ones(n), first_occurrences(target.points[order]))
-    )
-    columns, uncertain = plain, []
-    if reweight:
-        shares = np.ones((1, plain.shape[1]))
-        if len(modes) > 1:
-            stages.add("modes")
-            evaluations = max(DEFAULT_EVALUATIONS, _MIN_EVALUATIONS_PER_MODE * len(modes))
-            masses = Fit(target, modes, weights, (), faults).log_masses(evaluations, rng)
-            shares = special.softmax([mass.values for mass in masses], axis=0)
-            faults |= mass_faults(masses)
-        if np.isfinite(shares).all():
-            columns = np.zeros_like(plain)
-            for mode, own, share in zip(modes, weights, shares, strict=True):
-                columns[mode.rows] += own * share
-            if len(modes) > 1:
-                uncertain = [
-                    _shift_towards(mode, own, columns) * share[0] * np.sqrt(mass.variance)
-                    for mode, own, share, mass in zip(modes, weights, shares, masses, strict=True)
-                ]
-    used = tuple(stage for stage in ("modes", "smoothing", "calibration") if stage in stages)
-    return Fit(target, modes, weights, used, faults), as_rule(columns, *uncertain), as_rule(plain)
+    smoothed: Weighting | None
+    calibrated: Weighting | None
+    best: Numbers
+    #: Which kind `best` is.
+    stage: Numbers
 
 
-def _shift_towards(mode: Mode, own: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    shift = -columns[:, 0]
-    shift[mode.rows] += own[:, 0]
-    return shift
+def weigh(
+    mode: Mode, rows: Rows, directions: Directions | None, defect: Numbers, smoothing: bool
+) -> Weights:
+    """From the standardised `rows`, in the widest type. Calibration needs `directions`."""
+    xp, equal, (d, n) = namespace(rows), mode.layout.weights, rows.points.shape
+    typical = _typical_questions(rows.points, equal)
+    plain = average(equal, typical)
+    options, errors, stages = [equal[None]], [plain.stderr[None]], [EQUAL]
+
+    def offer(found: Replicated, weights: Numbers, stage: int) -> None:
+        options.append(weights)
+        errors.append(xp.where(found.agrees_with(plain).all(1)[:, None], found.stderr, np.inf))
+        stages.extend([stage] * len(weights))
+
+    smoothed = calibrated = None
+    if smoothing and can_smooth(d, n):
+        image = take(mode.maps, 0).at(mode.draws.x)
+        log_density = mode.log_density - image.log_density + normal_log_density(image.z)
+        log_density = xp.where(image.log_density > -1e30, log_density, -np.inf)
+        smoothed = smooth(image.z, log_density, equal, mode.count)
+        offer(smoothed.apply(typical), smoothed.maps[:, 0], SMOOTHED)
+    if directions is not None and can_fit_matrix(d, n // 2):
+        x, whiten = rows.points, whitener(rows.points, damped(equal, rows.points))
+        g = solve_lower(whiten, rows.scores, transposed=True)
+        slopes = directions.slopes(np.eye(d, dtype=x.dtype), rows.scores)
+        features, sizes = shared_features(whiten @ x, g, x, slopes, equal)
+        if sizes:
+            share = xp.minimum(min(2 * d, _MAX_OUTERMOST) / mode.count, _MAX_OUTERMOST_SHARE)
+            ordered = xp.sort(mode.log_density)
+            outermost = (mode.log_density <= xp.quantile(ordered, share)) & (
+                mode.log_density < ordered[n // 16]
+            )
+            calibrated, positive = calibrate(features, sizes, equal, outermost)
+            found = calibrated.apply(typical)
+            found = found.with_bias(unresolved=positive @ typical.T - found.value, inexact=defect)
+            offer(found, positive, CALIBRATED)
+    scores = xp.log(xp.concatenate(errors) ** 2 + _NEGLIGIBLE_ERROR**2 / n).mean(1)
+    best = xp.nan_to_num(scores, nan=np.inf).argmin()
+    return Weights(smoothed, calibrated, xp.concatenate(options)[best], xp.asarray(stages)[best])
 
 
-def _reweight(
-    mode: Mode, smooth: bool, calibration: bool, stages: set[str], rng: np.random.Generator
-) -> np.ndarray:
-    """One mode's weights. The stages that they use are added to `stages`."""
-    smoothed = smoothed_weights(mode) if smooth else None
-    starts = [plain_columns(mode.kept)[:, :-1]] + ([] if smoothed is None else [smoothed])
-    features = Features(np.ones((1, len(mode.rows))), np.zeros(1), [1])
-    if calibration and mode.scores is not None:
-        features = stein_features(mode, mode.scores, rng)
-    result = calibrate(mode, starts, features)
-    stages.update(["smoothing"] * (result.start > 0) + ["calibration"] * (result.features > 0))
-    return result.weights
+def _typical_questions(x: Numbers, weights: Numbers) -> Numbers:
+    """Means, squares, tails and joint events, each standardised."""
+    xp, t = namespace(x), x[:: -(-len(x) // _TYPICAL_AXES)]
+    events = [t < -1.5, t > 0.75, t * xp.roll(t, 1, axis=0) > 0.3]
+    questions = xp.concatenate([t, t * t, *events]).astype(weights.dtype)
+    questions = questions - questions @ weights[:, None]
+    return safe_divide(questions, xp.sqrt(questions**2 @ weights[:, None]))

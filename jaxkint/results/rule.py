@@ -1,4 +1,4 @@
-"""Weights with their replicates, and the one place where these become an error bar."""
+"""The weights of an integral, with their replicates and their flags."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkint.numerics import Numbers, matmul, namespace, safe_sqrt
+from jaxkint.results.replicates import squared_error
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
 
 # Past this share of the sum of |weight * value|, a few points make the error bar.
@@ -56,8 +57,7 @@ class Rule(eqx.Module):
 
     def squared_error(self, values: Numbers) -> Numbers:
         """The variance plus the squared biases of the weighted sum of each column of `values`."""
-        bias = (abs(matmul(self.probes.T, values)) ** 2).sum(0)
-        return jackknife_variance(matmul(self.replicates.T, values)) + bias
+        return squared_error([matmul(self.replicates.T, values)], matmul(self.probes.T, values))
 
     def apply(self, values: Array) -> tuple[Array, Array, Array]:
         """The weighted sum of `values` over its first axis, its standard error and its flags."""
@@ -87,10 +87,10 @@ class Rule(eqx.Module):
         return value.reshape(shape), stderr.reshape(shape), code.reshape(shape)
 
 
-def apply_to_leaves(apply: Any, values: Any) -> tuple[Any, Any, Array]:
+def apply_to_leaves(apply: Any, values: Any, *rest: Any) -> tuple[Any, Any, Array]:
     """Map `apply`, shaped like `Rule.apply`, over a pytree, whose leaves share their flags."""
     leaves, structure = jax.tree.flatten(values)
-    results = [apply(leaf) for leaf in leaves]
+    results = list(map(apply, leaves, *map(jax.tree.leaves, rest)))
     if jax.tree_util.treedef_is_leaf(structure):
         return results[0]
     value, stderr, codes = zip(*results, strict=True)
@@ -98,11 +98,6 @@ def apply_to_leaves(apply: Any, values: Any) -> tuple[Any, Any, Array]:
         operator.or_, [namespace(c).bitwise_or.reduce(c.ravel()) for c in codes]
     )
     return jax.tree.unflatten(structure, value), jax.tree.unflatten(structure, stderr), code
-
-
-def jackknife_variance(deviations: Numbers) -> Numbers:
-    """The variance of an estimate, from how leaving out each block (first axis) moves it."""
-    return (len(deviations) - 1) * deviations.var(0)
 
 
 def jackknife_bias(replicates: Numbers) -> Numbers:

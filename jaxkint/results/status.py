@@ -35,6 +35,7 @@ class Flag(enum.IntFlag):
     UNREACHED = enum.auto()
     SEARCH_EDGE = enum.auto()
     QUADRATURE = enum.auto()
+    MODES = enum.auto()
 
 
 INVALID = Flag.NOT_FINITE | Flag.DEGENERATE | Flag.TOO_FEW | Flag.BAD_BANDWIDTH | Flag.BAD_BOUNDS
@@ -61,6 +62,7 @@ _MESSAGES = {
     Flag.UNREACHED: "the data do not reach enough of the region",
     Flag.SEARCH_EDGE: "the best bandwidth lies at the edge of those searched",
     Flag.QUADRATURE: "the quadrature's error is not small beside the terms",
+    Flag.MODES: "the density has several modes, and the draws may not give each its share",
 }
 
 
@@ -76,7 +78,8 @@ class Status(eqx.Module):
     code
         The flags as bits, zero where all is well.
     details
-        Facts to quote when a flag is raised, such as the name of a site.
+        Facts to quote when a flag is raised, such as the name of a site. Those under
+        ``Flag(0)`` are always quoted.
     """
 
     code: Numbers
@@ -99,7 +102,8 @@ class Status(eqx.Module):
     def __repr__(self) -> str:
         if is_traced(self.code):
             return "traced"
-        return "; ".join(self._reason(flag) for flag in self.flags) or "ok"
+        notes = "".join(f" ({text})" for key, text in self.details if not key)
+        return ("; ".join(self._reason(flag) for flag in self.flags) or "ok") + notes
 
     def _reason(self, flag: Flag) -> str:
         facts = ", ".join(text for key, text in self.details if flag in key)

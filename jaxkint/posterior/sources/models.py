@@ -1,4 +1,4 @@
-"""Posteriors of numpyro models, from a finished run or from saved draws."""
+"""The draws of numpyro models, from a finished run or from saved draws."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkint.posterior.posterior import Posterior, build_posterior
+from jaxkint.posterior.sources.batches import differentiated
+from jaxkint.posterior.sources.draws import Draws, Source, require_finite_density, require_size
 from jaxkint.posterior.sources.saved import read_saved
-from jaxkint.posterior.target import Target, require_finite_density, require_size
-from jaxkint.results.status import Flag
+from jaxkint.results.status import Flag, Status, flag_if
 
 if TYPE_CHECKING:
     from jaxkint.posterior.sources.sites import Model, Sites
@@ -21,23 +21,8 @@ _WELL_INSIDE = 10.0
 _MAX_SWING = 2.0
 
 
-def from_numpyro(
-    mcmc: Any,
-    *,
-    model_args: tuple | None = None,
-    model_kwargs: dict | None = None,
-    smooth: bool = True,
-    calibrate: bool = True,
-) -> Posterior:
-    """Weight the draws of a finished ``numpyro.infer.MCMC``, of every chain.
-
-    Parameters
-    ----------
-    model_args, model_kwargs
-        The model's arguments. By default, those given to ``mcmc.run``.
-    smooth, calibrate
-        False turns that stage off.
-    """
+def read_run(mcmc: Any, model_args: tuple | None, model_kwargs: dict | None) -> Draws:
+    """The draws of a finished ``numpyro.infer.MCMC``."""
     from jaxkint.posterior.sources.sites import Model, run_arguments
 
     if not hasattr(mcmc, "get_samples"):
@@ -73,39 +58,20 @@ def from_numpyro(
     for name in set(misread) - set(raw):
         outside[name] = outside[name] if outside[name].any() else np.ones_like(outside[name])
     divergences = int(np.sum(extra.get("diverging", 0)))
-    target = _target(model, free, outside, edge, divergences, from_sampler=own, redo=bool(misread))
-    return build_posterior(target, smooth=smooth, calibrate=calibrate)
+    return _draws(model, free, outside, edge, divergences, from_sampler=own, redo=bool(misread))
 
 
-def from_model(
-    model: Callable,
-    samples: Any,
-    *,
-    model_args: tuple = (),
-    model_kwargs: dict | None = None,
-    smooth: bool = True,
-    calibrate: bool = True,
-) -> Posterior:
-    """Weight saved draws of a numpyro model.
-
-    Parameters
-    ----------
-    samples
-        The constrained draws of every latent site: a dict as from ``mcmc.get_samples()``, with or
-        without a chain axis; a list of such dicts, one a chain; or ArviZ data.
-    model_args, model_kwargs
-        The arguments that the model was fitted with, its observations included.
-    smooth, calibrate
-        False turns that stage off.
-    """
+def read_samples(
+    model: Callable, samples: Any, model_args: tuple, model_kwargs: dict | None
+) -> Draws:
+    """Saved draws of a numpyro model."""
     from jaxkint.posterior.sources.sites import Model
 
     if not isinstance(model_args, tuple | list):
         raise TypeError("model_args must be a tuple: for one argument, write model_args=(x,).")
     draws, divergences = read_saved(samples)
     traced = Model(model, tuple(model_args), model_kwargs or {}, draws)
-    target = _target(traced, *traced.unconstrain(), divergences, from_sampler=False, redo=False)
-    return build_posterior(target, smooth=smooth, calibrate=calibrate)
+    return _draws(traced, *traced.unconstrain(), divergences, from_sampler=False, redo=False)
 
 
 def _misread_sites(mcmc: Any, free: "Sites", samples: "Sites") -> list[str]:
@@ -139,7 +105,7 @@ def _undo_postprocessing(mcmc: Any, samples: "Sites", misread: list[str]) -> "Si
     return {name: a for name, a in raw.items() if name not in wrong and np.isfinite(a).all()}
 
 
-def _target(
+def _draws(
     model: "Model",
     free: "Sites",
     outside: "Sites",
@@ -148,7 +114,7 @@ def _target(
     *,
     from_sampler: bool,
     redo: bool,
-) -> Target:
+) -> Draws:
     for name, rows in outside.items():
         if rows.any():
             fields = ", ".join(f'"z.{site}"' for site in model.latent)
@@ -172,33 +138,39 @@ def _target(
         jax.dtypes.canonicalize_dtype(points.dtype)
     )
 
-    density = model.density(points)
-    values, scores = density(points)
+    density, values, scores = differentiated(model.log_density(), points)
     rounded = np.any(list(edge.values()), axis=0)
     values = np.where(
         rounded & ~np.isfinite(values), np.min(values, where=np.isfinite(values), initial=0), values
     )
     require_finite_density(values)
-    wanted = [*model.latent, *model.computable]
-    draws = model.draws | model.constrain(
-        points, [n for n in wanted if redo or n not in model.draws]
-    )
+    constrain = model.constrainer(points)
+    computed = constrain(points)
+    sites = model.draws | {n: a for n, a in computed.items() if redo or n not in model.draws}
+    # A stored site that the model does not reproduce is random, or was made with other data.
+    fixed = [n for n, a in computed.items() if n in model.latent or _agree(a, sites[n])]
 
-    faults = {Flag.DIVERGENT: f"{divergences} of {len(points)}"} if divergences else {}
-    if rounded.any():
-        faults[Flag.ON_BOUND] = ", ".join(
-            f"{a.sum()} draws of {name!r}" for name, a in edge.items() if a.any()
-        )
+    on_bound = ", ".join(f"{a.sum()} draws of {name!r}" for name, a in edge.items() if a.any())
     improper = ", ".join(f"{name!r} {why}" for name, why in model.improper.items())
-    return Target(
-        draws,
-        points.astype(float),
-        values.astype(float),
-        scores.astype(float) if np.isfinite(scores).all() else None,
-        lambda new: density(new)[0].astype(float),
+    faults = ((Flag.IMPROPER, improper),) if improper else ()
+    return Draws(
+        sites,
+        points,
+        values,
+        scores if np.isfinite(scores).all() else None,
+        lambda new: {name: a for name, a in constrain(new).items() if name in fixed},
+        Source(density, float(np.finfo(values.dtype).eps), evidence_faults=faults),
+        Status(flag_if(rounded.any(), Flag.ON_BOUND), ((Flag.ON_BOUND, on_bound),)),
+        chains=model.chains,
+        divergences=divergences,
         from_sampler=from_sampler,
         can_reweight=can_reweight,
-        epsilon=float(np.finfo(values.dtype).eps),
-        faults=faults,
-        evidence_faults={Flag.IMPROPER: improper} if improper else {},
     )
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays differ by no more than rounding, beside their spread over the draws."""
+    with np.errstate(all="ignore"):
+        gap, spread = 1.0 * first - second, np.std(second, axis=0) + 1e-3 * np.abs(second).mean(0)
+        noise, shift = gap.std(0), np.abs(gap.mean(0)) * len(gap) ** 0.5 / 4
+        return bool(np.all(np.maximum(noise, shift) <= _ROUND_TRIP * spread))

@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.infer.util import constrain_fn, potential_energy
 
 from jaxkint.inputs.numbers import as_numbers, require_finite
-from jaxkint.posterior.batches import batched
+from jaxkint.posterior.sources.batches import batched
 
 Sites = dict[str, np.ndarray]
 
@@ -31,6 +31,8 @@ class Model:
         The unconstrained shape of each continuous latent site, in the model's order.
     draws
         The given draws of the latent and deterministic sites, chain after chain.
+    chains
+        The length of each chain, if the draws had an axis for them.
     improper
         Why the density's integral is not the evidence, by site.
     """
@@ -52,6 +54,9 @@ class Model:
         lengths = {name: len(self.draws[name]) for name in self.latent}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The sites have different numbers of draws: {lengths}.")
+        name = next(iter(self.latent))
+        leading = np.shape(samples[name])[: np.ndim(samples[name]) - self.draws[name].ndim + 1]
+        self.chains = leading[1:] * leading[0] if len(leading) == 2 else ()
 
     def _seeded(self, *args: Any, **kwargs: Any) -> Any:
         return handlers.seed(self.model, 0)(*args, **kwargs)
@@ -152,8 +157,10 @@ class Model:
         latent = {name: self.draws[name] for name in self.latent}
         return batched(one, latent, "transforms")(latent)
 
-    def constrain(self, points: np.ndarray, names: list[str]) -> Sites:
-        """The named latent and deterministic sites at unconstrained `points`."""
+    def constrainer(self, example: np.ndarray) -> Callable:
+        """From unconstrained points to the latent sites, and the deterministic ones they fix."""
+        # None is fixed where it may use a summed-out site.
+        names = [*self.latent, *([] if self._summed_out else self.deterministic)]
 
         def one(vector: Any) -> dict[str, Any]:
             sites = constrain_fn(
@@ -161,15 +168,10 @@ class Model:
             )
             return {name: sites[name] for name in names}
 
-        return batched(one, points, "sites")(points) if names else {}
+        return batched(one, example, "sites")
 
-    @property
-    def computable(self) -> list[str]:
-        """The deterministic sites that a draw fixes: none, where they may use a summed-out site."""
-        return [] if self._summed_out else self.deterministic
-
-    def density(self, example: np.ndarray) -> Callable:
-        """From unconstrained points to the log joint with the Jacobian, and to its gradient."""
+    def log_density(self) -> Callable:
+        """The log joint with the Jacobian, as a function of one unconstrained point."""
         model = self._seeded
         if self._summed_out:
             from numpyro.contrib.funsor import config_enumerate, enum
@@ -182,15 +184,7 @@ class Model:
                 model, self.args, self.kwargs, sites, enum=bool(self._summed_out)
             )
 
-        try:
-            return batched(jax.value_and_grad(log_density), example, "log density")
-        except ValueError as error:
-            # A model with a while loop is sampled in forward mode, and has no other.
-            if "Reverse-mode differentiation" not in str(error):
-                raise
-            return batched(
-                lambda v: (log_density(v), jax.jacfwd(log_density)(v)), example, "log density"
-            )
+        return log_density
 
 
 def _missing(name: str) -> ValueError:

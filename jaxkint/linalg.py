@@ -1,0 +1,66 @@
+"""Factorisations of small matrices, for NumPy or JAX arrays. Failure gives NaN in both."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from jaxkint.numerics import Numbers, namespace
+
+
+def _one_at_a_time(function: Callable[..., Numbers]) -> Callable[..., Numbers]:
+    """Pass `function` the array module, and make ``vmap`` loop over it.
+
+    On a CPU, each batched LAPACK call waits for XLA's thread pool from inside it. As many at once
+    as there are cores wait for ever (jaxlib 0.10).
+    """
+
+    @functools.wraps(function)
+    def run(*arrays: Numbers, **options: Any) -> Numbers:
+        if namespace(arrays) is jnp:
+            traced = functools.partial(function, jnp, **options)
+            return jax.custom_batching.sequential_vmap(lambda given: traced(*given))(arrays)
+        try:
+            return function(np, *arrays, **options)
+        except np.linalg.LinAlgError:
+            return np.full_like(arrays[-1], np.nan)
+
+    return run
+
+
+@_one_at_a_time
+def cholesky(xp: Any, matrix: Numbers) -> Numbers:
+    """The lower triangular root."""
+    return xp.linalg.cholesky(matrix)
+
+
+@_one_at_a_time
+def solve_lower(xp: Any, factor: Numbers, right: Numbers, *, transposed: bool = False) -> Numbers:
+    """Solve with a lower triangular matrix, or with its transpose."""
+    linalg: Any = scipy.linalg if xp is np else jax.scipy.linalg
+    return linalg.solve_triangular(factor, right, int(transposed), True, check_finite=False)
+
+
+@_one_at_a_time
+def solve(xp: Any, matrix: Numbers, right: Numbers) -> Numbers:
+    """Solve a system, or each of a stack of them."""
+    if xp is np or matrix.ndim == 2:
+        return xp.linalg.solve(matrix, right)
+    return jax.vmap(solve)(matrix, right)
+
+
+@_one_at_a_time
+def eigenvectors(xp: Any, symmetric: Numbers) -> Numbers:
+    """As rows, from the largest eigenvalue down."""
+    return xp.linalg.eigh(symmetric)[1].T[::-1]
+
+
+@_one_at_a_time
+def nearest_rotation(xp: Any, matrix: Numbers) -> Numbers:
+    """The orthogonal factor of a square matrix."""
+    left, _, right = xp.linalg.svd(matrix)
+    return left @ right

@@ -1,0 +1,136 @@
+"""Control flow for code that takes either kind of array: Python's for NumPy, and ``lax`` for JAX.
+
+XLA needs some 25 ms to compile each fused operation, and a posterior has thousands that run once.
+So known values stay in NumPy, and the very same code is traced under ``jit`` and ``vmap``.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from jaxkint.numerics import Numbers, is_traced, namespace
+
+_SECONDS_BEFORE_BAR = 2.0
+# NumPy holds Python's lock between operations, so more threads would only wait for it.
+_MAX_THREADS = 4
+
+
+def iterate(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """``state = step(k, state)`` for k from 0 to `count` - 1."""
+    if count and namespace(state) is jnp:
+        return lax.fori_loop(0, count, step, state)
+    for k in range(count):
+        state = step(k, state)
+    return state
+
+
+def when(condition: Numbers, step: Callable[[Any], Any], state: Any) -> Any:
+    """``step(state)`` if `condition` holds, and otherwise `state`."""
+    if namespace(condition) is jnp:
+        return lax.cond(condition, step, lambda same: same, state)
+    return step(state) if condition else state
+
+
+def switch(index: Numbers, branches: Sequence[Callable[[], Any]]) -> Any:
+    """The result of one branch. An index past the end means the last."""
+    if namespace(index) is jnp:
+        return lax.switch(index, branches)
+    return branches[min(index, len(branches) - 1)]()
+
+
+def each(function: Callable[..., Any], *stacked: Any, label: str = "") -> Any:
+    """`function` of each entry along the first axis of the pytrees, with its results stacked.
+
+    A `label` marks a long loop. On NumPy arrays it then uses every core, and shows its progress.
+    """
+    if namespace(stacked) is jnp:
+        return lax.map(lambda args: function(*args), stacked)
+    entries = range(len(jax.tree.leaves(stacked)[0]))
+    if len(entries) == 1:
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[None], function(*take(stacked, 0)))
+    if not label:
+        return stack([function(*take(stacked, k)) for k in entries])
+
+    def one(k: int) -> Any:
+        with careful_arithmetic():
+            return function(*take(stacked, k))
+
+    # The threads of BLAS would only fight with these.
+    with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        return stack(list(progress(pool.map(one, entries), label, len(entries))))
+
+
+def progress(items: Any, label: str, total: int | None = None) -> Any:
+    """Iterate, with a progress bar once it has taken a while."""
+    return tqdm(items, label, total, delay=_SECONDS_BEFORE_BAR, leave=False)
+
+
+def stack(trees: Sequence[Any]) -> Any:
+    """Pytrees of one structure as one, with a new first axis."""
+    return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *trees)
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Index every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def put(tree: Any, index: Any, values: Any) -> Any:
+    """Assign into every leaf. NumPy arrays are changed in place, so the caller must own them."""
+
+    def assign(leaf: Numbers, value: Numbers) -> Numbers:
+        if namespace(leaf, index, value) is not np:
+            return jnp.asarray(leaf).at[index].set(value)
+        leaf[index] = value
+        return leaf
+
+    return jax.tree.map(assign, tree, values)
+
+
+def choose(condition: Numbers, chosen: Any, other: Any) -> Any:
+    """``where``, over two pytrees."""
+    return jax.tree.map(
+        lambda a, b: namespace(condition, a, b).where(condition, a, b), chosen, other
+    )
+
+
+def in_chunks(function: Callable[..., Any], size: int, *rows: Any, label: str = "") -> Any:
+    """`function` of up to `size` rows at a time, to bound its memory, with its results joined."""
+    count = len(jax.tree.leaves(rows)[0])
+    if count <= size:
+        return function(*rows)
+    chunks = -(-count // size)
+    index = np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
+    parts = each(
+        lambda some: function(*take(rows, some)), namespace(rows).asarray(index), label=label
+    )
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
+
+
+def of_one_kind(tree: Any) -> Any:
+    """Every leaf as a JAX array if anything is being traced, and otherwise as a NumPy array."""
+    # Under jit, even an operation on known values gives a tracer.
+    traced = is_traced((tree, jax.device_put(0)))
+    return jax.tree.map(jnp.asarray if traced else np.asarray, tree)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under ``jit``, giving NumPy arrays back for NumPy arrays."""
+    jitted = jax.jit(function)
+    return lambda *args: jitted(*args) if namespace(args) is jnp else jax.device_get(jitted(*args))
+
+
+@contextlib.contextmanager
+def careful_arithmetic() -> Iterator[None]:
+    """Matrix products at full precision on any device, and NumPy as silent on overflow as JAX."""
+    with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        yield

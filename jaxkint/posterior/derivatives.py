@@ -1,0 +1,59 @@
+"""How answers change with their functions, for ``grad``.
+
+The estimators choose and fit, which is no help in a derivative. So each answer takes the
+derivative of a fixed weighted sum: a mean's is the mean of the function's, and a quantile's is
+the mean of the function's among the points at that quantile.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkint.numerics import Numbers, matmul, safe_divide
+from jaxkint.posterior.fit import Fit
+
+# A quantile's derivative is a local linear fit over about this share of the nearer tail.
+_TAIL_SHARE = 0.5
+
+
+def _change(values: Array) -> Array:
+    """Zero, with the derivative of `values`."""
+    values = jnp.where(jnp.isfinite(values), values, 0)
+    return values - jax.lax.stop_gradient(values)
+
+
+def mean_change(fit: Fit, values: Array) -> Array:
+    """Zero, with the derivative of the mean of each column of `values`."""
+    return matmul(jnp.asarray(fit.weights), _change(values))
+
+
+def quantile_change(
+    fit: Fit, values: Array, proposed: Array | None, levels: Numbers, found: Numbers
+) -> Array:
+    """The same for the quantiles `found`, of shape ``(k, levels)``."""
+    weights, fixed = jnp.asarray(fit.weights), jax.lax.stop_gradient(values)
+    reach = _TAIL_SHARE * jnp.minimum(levels, 1 - levels)
+    low, high = (jnp.quantile(fixed, levels + sign * reach, axis=0) for sign in (-1, 1))
+    if proposed is not None:
+        # The bridge's identity moves most of the draws' weight onto the many proposals.
+        modes = fit.modes
+        shares = fit.trusted * jnp.exp(fit.log_shares.value)[:, None]
+        moved = shares * modes.mode.layout.weights * modes.bridge.at_draws
+        kept = (
+            jnp.zeros_like(weights)
+            .at[modes.mode.layout.rows]
+            .add(shares * modes.mode.layout.weights - moved)
+        )
+        kept = jnp.where(fit.trusted, kept, weights)
+        weights = jnp.concatenate([kept, (shares * modes.bridge.at_proposals).ravel()])
+        values = jnp.concatenate([values, proposed])
+
+    def one(quantile: Array, width: Array) -> Array:
+        gap = jax.lax.stop_gradient(values) - quantile
+        u = jnp.clip(jnp.nan_to_num(gap / (width + 1e-30), nan=9), -9, 9)
+        kernel = weights[:, None] * jnp.exp(-2 * u * u)
+        s0, s1, s2 = ((kernel * u**power).sum(0) for power in range(3))
+        local = jnp.where(width > 0, safe_divide(s2 - s1 * u, s0 * s2 - s1**2), safe_divide(1, s0))
+        return (kernel * local * _change(values)).sum(0)
+
+    return jax.vmap(one, out_axes=1)(found.T, high - low)

@@ -1,0 +1,214 @@
+"""From draws to everything that answers need: fit and check each mode, and weigh the modes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxkint.loops import choose, each, of_one_kind, stack
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.posterior.bridge import Bridge
+from jaxkint.posterior.chains import Layout, chain_order, lay_out
+from jaxkint.posterior.checks import FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER, Findings, check_mode
+from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, mode_masses, set_size
+from jaxkint.posterior.gaussian import can_fit_matrix
+from jaxkint.posterior.jumps import score_defect
+from jaxkint.posterior.mode import Mode, fit_mode, locate
+from jaxkint.posterior.modes import find_modes
+from jaxkint.posterior.partition import Partition
+from jaxkint.posterior.sobol import seeds
+from jaxkint.posterior.sources.draws import Draws
+from jaxkint.posterior.stein import Directions, find_directions
+from jaxkint.posterior.transport.train import Rows
+from jaxkint.posterior.weights import Weights, weigh
+from jaxkint.results.replicates import REPLICATES, Replicated, average
+from jaxkint.results.status import Flag, Status, flag_if
+
+# Proposals cost no density values, only time and memory: there are as many as this, or as make
+# this many numbers with their sites.
+_MAX_PROPOSALS, _MAX_PROPOSED_ENTRIES = 1 << 15, 1 << 22
+# Chains count as stuck if each spends all but this share of its draws in one mode.
+_STRAYING = 0.005
+# Draws that come without their chains may be this many equal ones, put end to end.
+_MAX_JOINED_CHAINS = 16
+# Divergences up to this share are harmless if the draws pass the stricter checks.
+_FEW_DIVERGENCES = 0.003
+
+
+class ModeFit(NamedTuple):
+    """A mode, and the estimators that its questions choose among."""
+
+    mode: Mode
+    bridge: Bridge
+    #: ``None`` if the scores are not to be used.
+    directions: Directions | None
+    #: See `score_defect`.
+    defect: Numbers
+    weights: Weights
+
+
+class Fit(NamedTuple):
+    """A posterior as arrays."""
+
+    #: Stacked along a first axis.
+    modes: ModeFit
+    partition: Partition | None
+    #: The log of each mode's share.
+    log_shares: Replicated
+    #: The proposals in the user's form, mode after mode.
+    proposals: Any
+    #: Every draw, for the plain average.
+    layout: Layout
+    #: False where nothing but the plain average holds.
+    trusted: Numbers
+    weights: Numbers
+
+
+def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, Status]:
+    """The fit, and the flags that every answer carries."""
+    arrays = of_one_kind((draws.points, draws.log_density, draws.scores))
+    searched = namespace(arrays) is np
+    points, values, scores = arrays if searched else jax.lax.stop_gradient(arrays)
+    xp, (n, d) = namespace(points), points.shape
+    order, partition, labels = np.arange(n), None, np.zeros(n, int)
+    if searched:
+        order = chain_order(points)
+        if draws.can_reweight:
+            partition, labels = find_modes(points, values)
+    groups = [order[labels[order] == k] for k in range(labels.max() + 1)]
+    layouts = stack([lay_out(rows, max(map(len, groups))) for rows in groups])
+    layouts, everyone = jax.tree.map(xp.asarray, (layouts, lay_out(order, n)))
+
+    scalars = max(d, sum(np.size(leaf) for leaf in jax.tree.leaves(draws.sites)) // n)
+    free = set_size(min(_MAX_PROPOSALS, _MAX_PROPOSED_ENTRIES // scalars), len(groups))
+    new = set_size(DEFAULT_EVALUATIONS, len(groups))
+    sizes = max(1 << max(free, 1).bit_length() - 1, new), new
+    false_alarm = (
+        FALSE_ALARM_FROM_SAMPLER if draws.from_sampler and not draws.divergences else FALSE_ALARM
+    )
+
+    def one(index: Numbers, layout: Layout, seeds: Numbers) -> tuple[ModeFit, Findings]:
+        target, own = locate(index, layout, points, values), points[layout.rows]
+        # Linear algebra gets the widest type, unless the draws are too many to afford it.
+        wide = float if can_fit_matrix(d, len(own) // 2) else points.dtype
+        own_scores = None if scores is None else scores[layout.rows].astype(wide, copy=False)
+        log_density, own_scores = target.restrict(partition, own, values[layout.rows], own_scores)
+        x = (own.T - target.centre.astype(wide)) / target.scale.astype(wide)
+        rows = Rows(x, log_density, own_scores)
+        evaluate = (
+            None
+            if draws.source.density is None
+            else target.function(partition, draws.source.density)
+        )
+        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, min(1, 2 / len(groups)))
+
+        bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
+        if rows.scores is not None and evaluate is not None:
+            directions = find_directions(rows.points, rows.scores, layout.weights)
+            defect = score_defect(rows.points, rows.log_density, evaluate) + draws.source.epsilon
+        findings = check_mode(
+            mode,
+            bridge,
+            directions,
+            defect,
+            evaluate,
+            share=xp.sum(layout.weights > 0) / n,
+            false_alarm=false_alarm / len(groups),
+            searched=searched,
+        )
+        directions = directions if calibrate else None
+        weights = weigh(mode, rows, directions, defect, smooth)
+        return ModeFit(mode, bridge, directions, defect, weights), findings
+
+    # The draws choose the points, so that replicate runs do not share one set's luck.
+    entropy = points[n // 2].astype(np.float32).view(np.uint32)
+    starts = seeds(entropy, (len(groups), REPLICATES))
+    modes, findings = each(one, xp.arange(len(groups)), layouts, starts)
+    log_shares, rough = _log_shares(modes, everyone, labels, draws.source.epsilon)
+
+    stuck = len(groups) > 1 and _is_stuck(labels[order], draws.chains)
+    status, trusted = _judge(draws, jax.tree.map(xp.any, findings), stuck, rough)
+    shares = xp.exp(log_shares.value)[:, None] * modes.weights.best
+    weights = _scatter(layouts.rows.ravel(), shares.ravel(), n)
+    proposed = each(lambda mode: mode.target.points(mode.proposals.placed.x), modes.mode)
+    proposals = draws.constrain(proposed.reshape(-1, d))
+    weights = xp.where(trusted, weights, 1 / n)
+    return Fit(modes, partition, log_shares, proposals, everyone, trusted, weights), status
+
+
+def _scatter(rows: Numbers, values: Numbers, n: int) -> Numbers:
+    xp = namespace(rows, values)
+    return xp.bincount(rows, values, **{"minlength" if xp is np else "length": n})
+
+
+def _log_shares(
+    modes: ModeFit, everyone: Layout, labels: np.ndarray, epsilon: float
+) -> tuple[Replicated, Numbers]:
+    """From the modes' masses, or from their counts where those agree and are the more exact."""
+    xp = namespace(modes)
+    masses, total, rough = mode_masses(modes.mode, modes.bridge, epsilon)
+    by_mass = Replicated(masses.value - total.value, masses.errors)
+    if len(masses.value) == 1:
+        return Replicated(xp.zeros_like(by_mass.value), xp.zeros_like(by_mass.errors)), np.False_
+    counts = average(
+        everyone.weights, labels[everyone.rows] == np.arange(labels.max() + 1)[:, None]
+    )
+    by_count = Replicated(xp.log(counts.value), counts.errors / counts.value[:, None])
+    errors = [xp.sum((xp.exp(a.value) * a.stderr) ** 2) for a in (by_count, by_mass)]
+    use_counts = ~(errors[0] > errors[1]) & (rough | by_count.agrees_with(by_mass).all())
+    return choose(use_counts, by_count, by_mass), rough & ~use_counts
+
+
+def _is_stuck(labels: np.ndarray, chains: tuple[int, ...]) -> bool:
+    """Whether no chain crosses between modes."""
+    n = len(labels)
+    joined = [(n // count,) * count for count in range(2, _MAX_JOINED_CHAINS + 1) if n % count == 0]
+    return any(
+        all(
+            np.bincount(chain).max() >= (1 - _STRAYING) * len(chain)
+            for chain in np.split(labels, np.cumsum(lengths)[:-1])
+        )
+        for lengths in ([chains] if len(chains) > 1 else joined)
+    )
+
+
+def _judge(draws: Draws, found: Findings, stuck: bool, rough: Numbers) -> tuple[Status, Numbers]:
+    """The flags, and whether anything beyond the plain average holds."""
+    xp, n = namespace(found), len(draws.log_density)
+    edge = (found.wall | found.cut_off) & ~found.flipped
+    causes = "a missing Jacobian, other data, a hard edge, or unconverged draws"
+    unexplained = found.mismatch & ~(edge | found.flipped | found.narrow)
+    checked = draws.can_reweight & (draws.status.code & int(Flag.ON_BOUND) == 0)
+    reasons = [
+        (found.unmixed, Flag.UNMIXED, "under 40 of them"),
+        (found.flipped, Flag.MISMATCH, "it rises away from the draws: is its sign flipped?"),
+        (edge & found.wall, Flag.WALL, "the density drops to zero just past the draws"),
+        (edge & ~found.wall, Flag.WALL, "the draws stop where the density goes on"),
+        (found.narrow & ~edge, Flag.MISMATCH, "the draws are too narrow, as variational ones are"),
+        (unexplained, Flag.MISMATCH, causes),
+        (found.other_modes, Flag.MODES, "some were too small to weigh, or the call was traced"),
+        (stuck, Flag.MODES, "no chain crosses between them, so others may exist"),
+        (rough, Flag.ROUGH_MASS, "of some modes"),
+    ]
+    code, details = draws.status.code, list(draws.status.details)
+    for condition, flag, text in reasons:
+        code = code | flag_if(condition & checked, flag)
+        if xp is np and condition & checked:
+            details.append((flag, text))
+    if draws.divergences:
+        harmless = (code == 0) & (draws.divergences <= _FEW_DIVERGENCES * n)
+        code = code | flag_if(~harmless, Flag.DIVERGENT)
+        count = f"{draws.divergences} of {n}"
+        details.append(
+            (Flag(0), f"{count} transitions diverged") if harmless else (Flag.DIVERGENT, count)
+        )
+    wrong = found.unmixed | found.flipped | edge | found.narrow | found.clear_mismatch
+    return Status(code, tuple(details)), checked & ~wrong
+
+
+def unconstrained_draws(fit: Fit) -> np.ndarray:
+    """Shape ``(n, d)``: the draws in the coordinates that were fitted."""
+    modes = jax.tree.map(np.asarray, fit.modes.mode)
+    points = np.empty((len(fit.weights), modes.draws.x.shape[1]))
+    points[modes.layout.rows] = each(lambda mode: mode.target.points(mode.draws.x), modes)
+    return points

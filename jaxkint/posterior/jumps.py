@@ -1,0 +1,49 @@
+"""Whether the gradient tells the whole story of the density.
+
+Stein's identity fails at a jump, at a wall, and where a term is hidden from differentiation. So
+the scores are integrated along lines through the draws, and compared with the density's values.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxkint.numerics import Numbers, namespace
+
+_LINES, _POINTS = 16, 64
+# Lines run this share of their length past the draws at their ends.
+_OVERSHOOT = 0.25
+# Over a step this short, in lengths of the line, whatever is left unexplained is rounding.
+_TINY_STEP, _TINY_STEPS = 1e-5, 4
+
+
+def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Numbers:
+    """The largest change of the density along a line that its scores do not account for.
+
+    It is about the bias of an answer from gradients, in standard deviations, and is exactly zero
+    for a smooth density. `evaluate` gives the log density and scores at points ``(d, m)``.
+    """
+    xp, (d, n) = namespace(x), x.shape
+    axes = x[:: -(-d // (_LINES * 3 // 4))]
+    others = np.linspace(0, n // 2 - 1, _LINES - len(axes)).astype(int)
+    start = x[:, xp.concatenate([axes.argmin(1), others])]
+    way = x[:, xp.concatenate([axes.argmax(1), others + n // 2])] - start
+    grid = np.linspace(-_OVERSHOOT, 1 + _OVERSHOOT, _POINTS)
+    twins = np.linspace(_POINTS // 4, 3 * _POINTS // 4, _TINY_STEPS).astype(int)
+    places = np.r_[grid, grid[twins] + _TINY_STEP].astype(x.dtype)
+    values, scores = evaluate((start[..., None] + way[..., None] * places).reshape(d, -1))
+    values = xp.nan_to_num(values, nan=-1e30, neginf=-1e30).reshape(_LINES, -1)
+    slopes = (scores.reshape(d, _LINES, -1) * way[..., None]).sum(0)
+    slopes = xp.where((values > -1e30) & xp.isfinite(slopes), slopes, 0)
+
+    level = xp.median(log_density) - 2 * log_density.std()
+    tiny = values[:, _POINTS:] - values[:, twins] - _TINY_STEP * slopes[:, twins]
+    # A few of those steps may cross a jump themselves.
+    rounding = 4 * xp.sort(xp.where(values[:, twins] > level, abs(tiny), 0).ravel())[-_TINY_STEPS]
+    values, slopes = values[:, :_POINTS], slopes[:, :_POINTS] * (grid[1] - grid[0])
+    # The trapezoid rule errs by less than the slopes' second difference, even at a kink.
+    bends = xp.pad(abs(xp.diff(slopes, 2)), ((0, 0), (1, 1)), "edge")
+    gaps = abs(xp.diff(values) - (slopes[:, 1:] + slopes[:, :-1]) / 2)
+    excess = xp.clip(gaps - (bends[:, 1:] + bends[:, :-1]) / 2 - rounding, 0, 1)
+    height = xp.exp(xp.minimum(xp.maximum(values[:, 1:], values[:, :-1]) - level, 0))
+    return (excess * height).sum(1).max()

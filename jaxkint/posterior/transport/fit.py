@@ -1,0 +1,126 @@
+"""Grow the map layer by layer, for as long as that helps on draws that it is not fitted to."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxkint.loops import choose, iterate, put, stack, when
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.posterior.gaussian import can_fit_matrix
+from jaxkint.posterior.transport.conditional import MAX_DENSE
+from jaxkint.posterior.transport.layer import Layer, normal_log_density
+from jaxkint.posterior.transport.map import Map
+from jaxkint.posterior.transport.start import Rotation, start_layer
+from jaxkint.posterior.transport.train import Rows, train
+
+# Each is tried briefly for the first layer, and the best is trained in full.
+_FIRST = (Rotation.AXES, Rotation.GIVEN, Rotation.INDEPENDENT)
+_LATER = (Rotation.PRINCIPAL, Rotation.AXES, Rotation.PRINCIPAL)
+_STEPS, _MIN_STEPS, _TRIAL_SHARE = 1500, 200, 0.2
+# Steps x dimensions in one layer, past which more steps were seen to gain little.
+_MAX_WORK = 30_000
+# Growth stops at a misfit this small, or when a layer takes off less than this many e-folds.
+_CLOSE_ENOUGH, _WORTH_A_LAYER = 1e-3, 0.05
+# Steps are about as large as one coordinate's misfit, or they would undo the fit so far.
+_RATE_PER_MISFIT = 4
+# A draw whose log ratio is further out than this has no weight, however much further.
+_MAX_LOG_RATIO = 10.0
+
+
+class _Trial(NamedTuple):
+    layer: Layer
+    #: Minus the held-out log likelihood of a draw and of its density value.
+    loss: Numbers
+    misfit: Numbers
+
+
+class _Growth(NamedTuple):
+    map: Map
+    last: _Trial
+    #: The fitted and the held-out rows, as they enter the last layer.
+    data: tuple[Rows, Rows]
+    go_on: Numbers
+
+
+def level_and_misfit(log_ratio: Numbers) -> tuple[Numbers, Numbers]:
+    """The mean and the standard deviation of log p - log q, with far outliers brought in."""
+    xp, log_ratio = namespace(log_ratio), namespace(log_ratio).nan_to_num(log_ratio, nan=np.inf)
+    middle = xp.median(log_ratio)
+    gaps = xp.nan_to_num(xp.clip(log_ratio - middle, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
+    return middle + gaps.mean(), gaps.std()
+
+
+def _judge(layer: Layer, held_out: Rows) -> _Trial:
+    xp, found = namespace(layer), layer.forward(held_out.points)
+    log_q = normal_log_density(found.z) + found.log_determinant
+    level, misfit = level_and_misfit(held_out.log_density - log_q)
+    loss = xp.nan_to_num(level + xp.log(misfit + _CLOSE_ENOUGH), nan=np.inf)
+    return _Trial(layer, loss, xp.where(xp.isfinite(level), misfit, _MAX_LOG_RATIO))
+
+
+def _better(first: _Trial, second: _Trial) -> _Trial:
+    return choose(second.loss < first.loss, second, first)
+
+
+def _through(layer: Layer, rows: Rows) -> Rows:
+    """The same target, in the coordinates of the layer's image. Lost rows repeat a sound one."""
+    xp, found = namespace(layer), layer.forward(rows.points)
+    scores = None if rows.scores is None else found.push(layer.affine.push(rows.scores))
+    moved = Rows(found.z, rows.log_density - found.log_determinant, scores)
+    if scores is None:
+        return moved
+    sound = xp.isfinite(scores).all(0)
+    return jax.tree.map(lambda a: xp.where(sound, a, a[..., xp.argmax(sound), None]), moved)
+
+
+def fit_map(rows: Rows, held_out: Rows, count: Numbers, effort: float) -> Map:
+    """Fit to the shuffled `rows`, which are worth `count` independent ones.
+
+    `effort` scales the work: it is below one where many modes each need a map.
+    """
+    xp, d = namespace(rows), len(rows.points)
+    # Past the dense layers' size, a coordinate has about a fifth of the parameters.
+    size = max(min(d, MAX_DENSE), d / 5)
+    steps = max(int(effort * min(_STEPS, _MAX_WORK / size)), _MIN_STEPS)
+    thorough = d > 1 and effort > 0.5 and can_fit_matrix(*rows.points.shape)
+    first = _FIRST if thorough and d <= MAX_DENSE else ()
+    later = _LATER if thorough else _LATER[:1]
+    # One loop runs every round, so that its body is compiled once under jit.
+    rotations = xp.asarray([*first, _FIRST[0], *later])
+
+    def start(data: tuple[Rows, Rows], rotation: Numbers) -> _Trial:
+        rows, held_out = data
+        return _judge(start_layer(rows.points, rows.scores, count, rotation), held_out)
+
+    def improve(trial: _Trial, data: tuple[Rows, Rows], steps: Numbers) -> _Trial:
+        (affine, base, warp), (rows, held_out) = trial.layer, data
+        scores = None if rows.scores is None else affine.push(rows.scores)
+        turned = Rows(affine.forward(rows.points), rows.log_density, scores)
+        rate = xp.minimum(_RATE_PER_MISFIT * trial.misfit / math.sqrt(d), 1).astype(np.float32)
+        warp = train(warp, base, turned, count.astype(np.float32), steps.astype(np.int32), rate)
+        return _better(trial, _judge(Layer(affine, base, warp), held_out))
+
+    def one_round(k: Numbers, state: _Growth) -> _Growth:
+        is_trial, is_later = xp.less(k, len(first)), xp.greater(k, len(first))
+        data = when(
+            is_later, lambda both: tuple(_through(state.last.layer, a) for a in both), state.data
+        )
+        trial = when(
+            is_later | (is_trial & (k > 0)), lambda _: start(data, rotations[k]), state.last
+        )
+        length = xp.where(is_trial, _TRIAL_SHARE * steps, steps)
+        trial = when(trial.misfit > _CLOSE_ENOUGH, lambda t: improve(t, data, length), trial)
+        gain, best = state.last.loss - trial.loss, _better(state.last, trial)
+        # A later layer is written past the end, and counts only if it helps.
+        layers = put(state.map.layers, state.map.depth * is_later, best.layer)
+        grown = Map(layers, state.map.depth + (is_later & (gain > 0)))
+        go_on = (best.misfit > _CLOSE_ENOUGH) & (~is_later | (gain > _WORTH_A_LAYER))
+        return _Growth(grown, best, data, go_on)
+
+    begun = start((rows, held_out), rotations[0])
+    empty = Map(stack([begun.layer] * (1 + len(later))), np.int32(1))
+    state = _Growth(empty, begun, (rows, held_out), begun.misfit > _CLOSE_ENOUGH)
+    return iterate(len(rotations), lambda k, s: when(s.go_on, partial(one_round, k), s), state).map

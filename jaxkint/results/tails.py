@@ -1,0 +1,41 @@
+"""Whether a sample's tails are too heavy for an error bar."""
+
+import numpy as np
+
+from jaxkint.numerics import Numbers, namespace, safe_divide
+
+# From this Pareto shape on the variance is infinite, and an error bar means nothing.
+_MAX_PARETO_SHAPE = 0.5
+# A fitted shape is believed only if one draw holds this share of the squared deviations.
+_DOMINANT_SHARE = 0.08
+_MIN_TAIL = 5
+
+
+def tail_size(n: int) -> int:
+    """How many of n values make a tail."""
+    return max(min(n // 5, int(3 * n**0.5)), _MIN_TAIL)
+
+
+def has_heavy_tail(ordered: Numbers) -> Numbers:
+    """For each sorted, centred row: whether either tail looks too heavy for a variance."""
+    size, total = tail_size(ordered.shape[1]), (ordered**2).sum(1)
+    heavy = [
+        (side[:, -1] ** 2 > _DOMINANT_SHARE * total)
+        & (pareto_shape(side[:, 1:] - side[:, :1]) > _MAX_PARETO_SHAPE)
+        for side in (ordered[:, -size - 1 :], -ordered[:, size::-1])
+    ]
+    return heavy[0] | heavy[1]
+
+
+def pareto_shape(excesses: Numbers) -> Numbers:
+    """Zhang and Stephens's estimate for rows of sorted excesses; zero where most are tied."""
+    xp, m = namespace(excesses), excesses.shape[1]
+    quartile = excesses[:, m // 4, None]
+    spread = quartile > 1e-30
+    x = xp.where(spread, excesses / xp.where(spread, quartile, 1), 1)
+    grid = (1 - np.sqrt(30 / (np.arange(30) + 0.5))).astype(x.dtype)
+    rates = 1 / x[:, -1] + grid[:, None] / 3
+    shapes = xp.mean(xp.log1p(-rates[..., None] * x), axis=2)
+    likelihood = m * (xp.log(abs(safe_divide(rates, shapes)) + 1e-30) - shapes)
+    posterior = xp.exp(likelihood - likelihood.max(0))
+    return spread[:, 0] * xp.sum(posterior * shapes, axis=0) / posterior.sum(0)
