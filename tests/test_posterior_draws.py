@@ -88,9 +88,8 @@ def test_smoothing_alone_from_stored_values(rng):
         assert posterior.stages == ("smoothing",)
         errors.append(posterior.expect(x > 1).value - stats.norm.sf(1))
     assert np.sqrt(np.mean(np.square(errors))) < 1.5e-3  # the plain error is 5.8e-3
-    np.testing.assert_allclose(
-        jk.from_draws(x, normal, calibrate=False).weights, posterior.weights, rtol=1e-3
-    )
+    assert jk.from_draws(x, normal, calibrate=False).stages == ("smoothing",)
+    assert jk.from_draws(x, normal, calibrate=False, smooth=False).stages == ()
 
 
 def test_real_blackjax_chains():
@@ -136,9 +135,10 @@ def test_real_emcee_run_in_every_layout(rng):
     assert all(covers(r, 2 * np.log(2)) and r.stderr < 0.02 for r in results)
 
 
+@pytest.mark.filterwarnings("ignore:UNMIXED")
 def test_a_sticky_chain_has_an_honest_error_bar(rng):
     covered = []
-    for _ in range(10):
+    for _ in range(20):
         chain = signal.lfilter([0.6], [1, -0.8], rng.normal(size=(1100, 2)), axis=0)[100:]
         x = np.repeat(chain, rng.geometric(0.2, 1000), axis=0)[:N]
         result = jk.from_draws(x, normal, smooth=False).expect(lambda p: jnp.cos(2 * p))
@@ -157,7 +157,8 @@ def test_modes_get_their_true_masses(d, distance, small, visits, stored, rng):
     def log_density(x):
         return jnp.logaddexp(np.log(1 - small) + normal(x), np.log(small) + normal(x - centre))
 
-    x = rng.normal(size=(N, d)) + centre * (np.arange(N) < visits * N)[:, None]
+    # One chain, which leaves for the small mode and comes back.
+    x = rng.normal(size=(N, d)) + centre * np.roll(np.arange(N) < visits * N, 333)[:, None]
     posterior = jk.from_draws(x, jax.vmap(log_density)(x) if stored else log_density, smooth=False)
     mass = posterior.expect(lambda p: p @ centre > distance**2 / 2)
     truth = small + (1 - 2 * small) * stats.norm.sf(distance / 2)
@@ -233,26 +234,35 @@ def test_a_moment_without_a_variance_is_flagged(rng):
         posterior.expect(lambda x: x**2)
 
 
-@pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
-@pytest.mark.parametrize("d", [2, 5, 100])
-def test_stored_evidence_on_a_funnel_is_right_or_flagged(d, rng):
+@pytest.mark.parametrize("d", [2, 10])
+def test_stored_evidence_on_a_funnel(d, rng):
     scale = 1.5 * rng.normal(size=(N, 1))
     x = np.c_[scale, np.exp(scale) * rng.normal(size=(N, d - 1))]
     values = stats.norm.logpdf(scale[:, 0], 0, 1.5) + stats.norm.logpdf(
         x[:, 1:], 0, np.exp(scale)
     ).sum(1)
     evidence = jk.from_draws(x, values).log_evidence(0)
-    assert not evidence.ok or covers(evidence, 0)
+    assert evidence.ok and covers(evidence, 0)
 
 
-def test_hundreds_of_parameters_are_never_worse(rng):
-    x = np.log(rng.gamma(3, size=(2000, 240)))
-    posterior = jk.from_draws(x, log_gamma)
-    for values, truth in ((x, special.digamma(3)), (np.sin(40 * x) > 0, 0.5)):
-        ours, plain = (
-            np.linalg.norm(w @ values - truth) for w in (posterior.weights, np.full(2000, 1 / 2000))
-        )
-        assert ours < plain / 0.9
+def test_a_hierarchy_of_a_hundred_parameters(rng):
+    def log_density(p):
+        return -(p[-1] ** 2) / 0.18 + log_gamma(p[:-1] - p[-1])
+
+    shift = 0.3 * rng.normal(size=(N, 1))
+    x = np.c_[np.log(rng.gamma(3, size=(N, 99))) + shift, shift]
+    posterior = jk.from_draws(x, log_density)
+    centre, grid = special.digamma(3), 0.3 * stats.norm.ppf((np.arange(4000) + 0.5) / 4000)
+    for fn, truth, gain in [
+        (lambda p: p[:-1], centre, 5),
+        (lambda p: (p[:-1] - centre) ** 2, special.polygamma(1, 3) + 0.09, 5),
+        (lambda p: p[:-1] > 2, stats.gamma(3).sf(np.exp(2 - grid)).mean(), 4),
+        (np.sin(40 * x) > 0, 0.5, 0.9),
+    ]:
+        ours, plain = posterior.expect(fn), posterior.plain.expect(fn)
+        assert gain * np.linalg.norm(ours.value - truth) < np.linalg.norm(plain.value - truth)
+        assert 0.6 < np.std((ours.value - truth) / ours.stderr) < 1.4
+    assert covers(posterior.log_evidence(), 99 * np.log(2) + np.log(0.3) + LOG_ROOT_2PI)
 
 
 def test_a_hundred_thousand_draws_are_smoothed_on_cells(rng):

@@ -6,6 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from dense import close
 from numpyro.infer import MCMC, NUTS, Predictive
 from numpyro.infer.reparam import CircularReparam
@@ -239,6 +240,30 @@ def test_divergences_are_flagged_with_their_count():
     count = mcmc.get_extra_fields()["diverging"].sum()
     with pytest.warns(jk.AccuracyWarning, match=rf"divergent transitions \({count} of 1500\)"):
         assert not jk.from_numpyro(mcmc).ok
+
+
+def test_a_few_divergences_are_counted_but_not_flagged(mcmc):
+    def diverged(count):
+        flags = xr.Dataset(
+            {"diverging": (("chain", "draw"), np.arange(3000).reshape(2, -1) < count)}
+        )
+        rates = xr.Dataset({"rate": (("chain", "draw"), mcmc.get_samples(True)["rate"])})
+        saved = xr.DataTree.from_dict({"posterior": rates, "sample_stats": flags})
+        return jk.from_model(poisson, saved, model_args=(5, COUNTS))
+
+    posterior = diverged(2)
+    assert posterior.ok and "2 of 3000 transitions diverged" in repr(posterior)
+    with pytest.warns(jk.AccuracyWarning, match="DIVERGENT.*30 of 3000"):
+        diverged(30)
+
+
+def test_a_stored_site_that_the_model_does_not_reproduce_is_kept(mcmc, rng):
+    noisy = 1 + rng.normal(size=3000)
+    samples = dict(mcmc.get_samples(), wait=noisy)
+    posterior = jk.from_model(poisson, samples, model_args=(5, COUNTS))
+    assert posterior.expect(lambda s: s["wait"]).value == close(noisy.mean(), abs=0.01)
+    table = posterior.summary(["wait", "rate"])
+    np.testing.assert_allclose(table["mean"], [noisy.mean(), SHAPE / RATE], atol=0.01)
 
 
 def test_a_large_data_set_is_evaluated_in_small_batches(monkeypatch):

@@ -82,8 +82,8 @@ def fit_map(rows: Rows, held_out: Rows, count: Numbers, effort: float) -> Map:
     `effort` scales the work: it is below one where many modes each need a map.
     """
     xp, d = namespace(rows), len(rows.points)
-    # Past the dense layers' size, a coordinate has about a fifth of the parameters.
-    size = max(min(d, MAX_DENSE), d / 5)
+    # Past the dense layers' size, a coordinate costs about half as much.
+    size = max(min(d, MAX_DENSE), d / 2)
     steps = max(int(effort * min(_STEPS, _MAX_WORK / size)), _MIN_STEPS)
     thorough = d > 1 and effort > 0.5 and can_fit_matrix(*rows.points.shape)
     first = _FIRST if thorough and d <= MAX_DENSE else ()

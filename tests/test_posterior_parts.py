@@ -1,0 +1,145 @@
+"""The map, the features, the calibration and the bridge, each against a direct formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from dense import close
+from scipy import special, stats
+
+from jaxkint.posterior.bridge import bridge
+from jaxkint.posterior.features import shared_features
+from jaxkint.posterior.jumps import score_defect
+from jaxkint.posterior.stein import fit_model
+from jaxkint.posterior.transport.layer import normal_log_density
+from jaxkint.posterior.transport.start import Rotation, start_layer
+from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated, average, combine
+from jaxkint.weights.calibration import calibrate
+
+
+@pytest.mark.parametrize("d", [1, 2, 11, 70])
+def test_a_layer_agrees_with_automatic_differentiation(d, rng, double):
+    x = rng.normal(size=(d, 512)) + rng.normal(size=512)
+    layer = start_layer(x, None, np.float64(512), Rotation.PRINCIPAL)
+    size = 0.3 / np.sqrt(10 + d)
+    warp = jax.tree.map(lambda a: a + size * rng.normal(size=a.shape), layer.warp)
+    layer, x = layer._replace(warp=warp), x[:, :3]
+    found = layer.forward(x)
+
+    @jax.jit
+    def derivatives(x):
+        def log_q(x):
+            found = layer.forward(x)
+            return jnp.sum(normal_log_density(found.z) + found.log_determinant)
+
+        return jax.grad(log_q)(x), jax.jacfwd(lambda x: layer.forward(x).z[:, 0])(x)[..., 0]
+
+    scores, jacobian = derivatives(x)
+    assert found.log_determinant[0] == close(np.linalg.slogdet(jacobian)[1], abs=1e-4)
+    np.testing.assert_allclose(layer.affine.pull(found.pull(-found.z)), scores, 1e-5, 1e-5)
+    np.testing.assert_allclose(layer.inverse(found.z), x, atol=1e-4)
+    other = rng.normal(size=x.shape)
+    np.testing.assert_allclose(found.push(found.pull(other)), other, atol=1e-2)
+
+
+def test_every_shared_feature_has_mean_zero():
+    nodes, weights = np.polynomial.hermite_e.hermegauss(96)
+    z = np.stack(np.meshgrid(nodes, nodes)).reshape(2, -1)
+    weights = np.outer(weights, weights).ravel() / (2 * np.pi)
+    # The kernels are centred on evenly spaced columns, which must not be the far nodes.
+    order = np.argsort(-weights)
+    rows = np.r_[np.resize(order[:400], 60_000), order]
+    weights = np.r_[np.zeros(60_000), weights[order]]
+    z = z[:, rows]
+    features, sizes = shared_features(z, -z, z, -z, weights)
+    assert sizes[-1] == len(features) - 1 > 100
+    central = (features**2 @ weights).round(6) == 1
+    np.testing.assert_allclose(np.median(abs(features[1:] @ weights)), 0, atol=1e-9)
+    np.testing.assert_allclose(features[1:27] @ weights, 0, atol=1e-9)
+    assert central[:27].all()
+
+
+@pytest.mark.parametrize("kink", [0.0, -1.6])
+def test_own_features_follow_a_step_and_have_mean_zero(kink):
+    t = np.tile(stats.norm.ppf((np.arange(100_000) + 0.5) / 100_000), (1, 2)).astype(np.float32)
+    weights, step = np.full(t.size, 1 / t.size, np.float32), (t < kink).astype(np.float32)
+    _, fitted = fit_model(t, np.float32([kink]), -t, weights, step)
+    assert fitted.mean(dtype=float) == close(0, abs=2e-5)
+    assert np.std(step - fitted) < 0.02 * step.std()
+
+
+def test_calibration_is_a_regression_with_held_out_residuals(rng):
+    n = 4 * BLOCKS
+    features = np.r_[np.ones((1, n)), rng.normal(size=(5, n))]
+    values, outermost = rng.normal(size=(1, n)) + features[1] ** 2, np.arange(n) < 3
+    weighting, positive = calibrate(features, [2, 5], np.full(n, 1 / n), outermost)
+    found = weighting.apply(values)
+    for k, size in enumerate([2, 5]):
+
+        def intercept(kept, size=size):
+            return np.linalg.lstsq(features[: size + 1, kept].T, values[0, kept])[0][0]
+
+        whole, run = intercept(slice(None)), np.arange(n) * REPLICATES // n
+        moves = whole - np.array([intercept(run != r) for r in range(REPLICATES)])
+        variance = (REPLICATES**2 / (REPLICATES - 1)) * moves.var()
+        squared = variance + moves.sum() ** 2 + (whole - intercept(~outermost)) ** 2
+        assert found.value[k, 0] == close(whole, rel=1e-9)
+        assert found.stderr[k, 0] == close(np.sqrt(squared), rel=1e-7)
+        np.testing.assert_allclose(features[1 : size + 1] @ positive[k], 0, atol=1e-6)
+
+
+def test_calibrated_weights_stay_positive_when_the_features_ask_for_much(rng):
+    n = 4 * BLOCKS
+    features = np.r_[np.ones((1, n)), rng.normal(0.7, size=(1, n))]
+    weighting, positive = calibrate(features, [1], np.full(n, 1 / n), np.arange(n) < 1)
+    assert weighting.maps[0, 0].min() < 0 == positive.min()
+    assert positive[0] @ features[1] == close(0, abs=1e-4)
+
+
+def test_the_bridge_finds_the_mass_and_the_mean_under_a_poor_law(rng):
+    n, errors = 20 * BLOCKS, []
+    weights = np.full(n, 1 / n)
+    for _ in range(200):
+        x, proposed = rng.normal(1, size=n), rng.normal(size=(REPLICATES, 256))
+        found = bridge(weights, x + 2, proposed[:, :64] + 2, np.ones_like(proposed))
+        mean = found.correct(weights, x[None], x[None], proposed.reshape(1, -1))
+        errors.append(
+            [
+                (found.log_mass.value - 2.5) / found.log_mass.stderr,
+                *((mean.value - 1) / mean.stderr),
+            ]
+        )
+    np.testing.assert_allclose(np.mean(errors, axis=0), 0, atol=0.25)
+    np.testing.assert_allclose(np.std(errors, axis=0), 1, atol=0.2)
+
+
+def test_estimates_combine_by_their_errors_unless_they_disagree(rng):
+    n = 10 * BLOCKS
+    first, second = (average(np.full(n, 1 / n), rng.normal(0, s, (500, n))) for s in (1, 2))
+    both = combine(first, [second])
+    assert both.value.std() == close(np.sqrt(0.8 / n), rel=0.1)
+    assert np.std(both.value / both.stderr) == close(1.1, abs=0.1)
+    wrong = Replicated(second.value + 1, second.errors / 100)
+    guarded = combine(first, [wrong])
+    np.testing.assert_array_equal(guarded.value, first.value)
+    assert (guarded.stderr > 0.3).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "scores", "least", "most"),
+    [
+        (lambda x: -(x**2) / 2 - special.expit(3 * x), None, 0, 1e-9),
+        (lambda x: -(x**2) / 2 - abs(x - 0.3), None, 0, 1e-9),
+        (lambda x: -(x**2) / 2 + 0.02 * (x > 1), lambda x: -x, 0.01, 0.03),
+        (lambda x: -(x**2) / 2 + 0.01 * x, lambda x: -x, 0.01, 0.1),
+        (lambda x: np.where(x > -3.3, -(x**2) / 2, -np.inf), lambda x: -x, 0.004, 0.1),
+    ],
+    ids=["smooth", "kink", "jump", "hidden term", "wall"],
+)
+def test_the_defect_of_the_scores(values, scores, least, most, rng):
+    def evaluate(x):
+        slopes = (values(x + 1e-7) - values(x - 1e-7)) / 2e-7 if scores is None else scores(x)
+        return values(x).sum(0), slopes
+
+    x = np.clip(rng.normal(size=(1, 2000)), -3.2, 3.2)
+    assert least <= score_defect(x, values(x).sum(0), evaluate) <= most
