@@ -93,9 +93,9 @@ def beside_nuts():
         return posterior.summary(), posterior.log_evidence(KEY)
 
     rng, rows = np.random.default_rng(0), []
-    for d in (3, 2, 10):
+    for d in (1, 10, 60, 300):
         mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=4000, progress_bar=False)
-        data = rng.normal(size=(100, d)), rng.integers(2, size=100)
+        data = rng.normal(size=(400, d)), rng.integers(2, size=400)
         nuts = timed(lambda m, data: m.run(KEY, *data) or m.get_samples(), mcmc, data)[1]
         rows.append({"d": d, "NUTS": nuts, "jaxkint": timed(answers, mcmc)[1]})
     show("Seconds for 4,000 draws, compilation included; the first row pays for imports too", rows)

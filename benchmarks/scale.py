@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage, special, stats
 
 import jaxkint as jk
-from benchmarks.harness import peak_gigabytes, rmse, show, show_machine, timed, warm
+from benchmarks.harness import own_peak_bytes, peak_gigabytes, rmse, show, show_machine, timed, warm
 from benchmarks.integrals import problems
 
 MILLION = 1_000_000
@@ -109,7 +109,7 @@ def posterior():
         return fitted.summary()["mean"].to_numpy(), fitted.log_evidence().value
 
     rows = []
-    for n, d in ((10_000, 2), (100_000, 2), (10_000, 10), (100_000, 10), (100_000, 100)):
+    for n, d in ((100_000, 2), (40_000, 100), (4000, 2000)):
         x = np.log(np.random.default_rng(0).gamma(3, size=(n, d)))
         (means, evidence), seconds = timed(job, x)
         gain = rmse(x.mean(0) - special.digamma(3)) / rmse(means - special.digamma(3))
@@ -120,6 +120,7 @@ def posterior():
                 "seconds": seconds,
                 "gain for means": gain,
                 "evidence error": evidence - d * np.log(2),
+                "peak GB so far": own_peak_bytes() / 1e9,
             }
         )
     show("from_draws, summary and log_evidence, compilation included", rows)

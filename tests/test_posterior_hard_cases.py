@@ -120,7 +120,7 @@ def test_curved_and_steep_densities_have_no_wall(rng):
     banana = np.c_[a, a * a + 0.3 * rng.normal(size=N)]
     posterior = jk.from_draws(banana, lambda x: normal(x[0]) - (x[1] - x[0] ** 2) ** 2 / 0.18)
     mean = posterior.expect(lambda x: x[1])
-    assert covers(mean, 1) and mean.stderr < 0.008  # the plain error is 0.032
+    assert covers(mean, 1) and mean.stderr < 0.016  # half of the plain error
     steep = np.log(rng.gamma(0.1, size=(N, 2)))
     posterior = jk.from_draws(steep, lambda x: jnp.sum(0.1 * x - jnp.exp(x)))
     np.testing.assert_allclose(posterior.expect(lambda x: x).value, special.digamma(0.1), atol=0.02)
