@@ -2,7 +2,9 @@
 
 import argparse
 import time
+import zlib
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import jax
@@ -13,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 import jaxkint as jk
 from benchmarks import posterior_rivals as rivals
-from benchmarks.chains import nuts
+from benchmarks.chains import nuts, stored
 from benchmarks.harness import rmse, show, show_machine
 from benchmarks.posterior_truths import LEVELS
 from benchmarks.posteriors import CASES, TUNING
@@ -47,7 +49,7 @@ def warp(x, log_density, seed):
     return rivals.warp_bridge(x.astype(float), evaluate(x), evaluate, EVALUATIONS, len(x), rng)
 
 
-def one_run(case, chains, columns, seed):
+def one_run(name, case, chains, columns, seed):
     """For the mean, the variance and both quantiles: our errors, and the plain average's."""
     truth = np.array(case.truth[:4])[:, columns]
     truth[1] **= 2
@@ -68,7 +70,8 @@ def one_run(case, chains, columns, seed):
     }
     if seed < RIVAL_RUNS and chains.dtype == np.float32:
         scores = np.asarray(jax.vmap(jax.grad(case.log_density))(x), float)
-        run["SECF"] = rivals.semi_exact(x.astype(float), scores, some) - truth[0]
+        rival = partial(rivals.semi_exact, x.astype(float), scores, some)
+        run["SECF"] = stored(f"{name} SECF {zlib.crc32(x.tobytes())}", rival) - truth[0]
     return run
 
 
@@ -78,7 +81,7 @@ def model(name, dtype, count):
     columns = np.unique(np.r_[spread, 1, 2, -2, -3] % case.d)
     with jax.enable_x64(dtype == "float64"), threadpool_limits(1):
         draws = nuts(name, dtype, count).draws
-        found = [one_run(case, chains, columns, seed) for seed, chains in enumerate(draws)]
+        found = [one_run(name, case, chains, columns, seed) for seed, chains in enumerate(draws)]
     runs = {key: np.array([run[key] for run in found], float) for key in found[0]}
     ours, evidence = runs["ours"].swapaxes(0, 1), runs["evidence"].T
     gains, first = rmse(runs["plain"]) / rmse(ours[0]), np.s_[:RIVAL_RUNS]
@@ -108,19 +111,19 @@ def shape(name, dtype, count):
             values, start = np.asarray(jax.vmap(target.log_density)(x)), time.process_time()
             posterior = jk.from_draws(x, target.log_density, bounds=target.bounds)
             new, seconds = posterior.log_evidence(), time.process_time() - start
-            stored = jk.from_draws(x, values, bounds=target.bounds).log_evidence()
+            old = jk.from_draws(x, values, bounds=target.bounds).log_evidence()
             means = posterior.expect(lambda point: point).value, x.mean(0)
             runs.append(
                 (
                     *judged(new, target.log_z),
-                    *judged(stored, target.log_z),
+                    *judged(old, target.log_z),
                     warp(x, target.log_density, seed) - target.log_z,
                     rivals.thames(x.astype(float), values) - target.log_z,
                     *(rmse(mean - target.mean) for mean in means),
                     seconds,
                 )
             )
-    new, stored, (by_warp, by_thames, ours, plain, seconds) = np.split(np.array(runs).T, [4, 8])
+    new, old, (by_warp, by_thames, ours, plain, seconds) = np.split(np.array(runs).T, [4, 8])
     return {
         "shape": name,
         "RMSE": rmse(new[0]),
@@ -129,10 +132,10 @@ def shape(name, dtype, count):
         "covered": coverage(new),
         "CPU s": np.median(seconds),
         "gain for means": rmse(plain) / rmse(ours),
-        "stored RMSE": rmse(stored[0]),
+        "stored RMSE": rmse(old[0]),
         "THAMES": rmse(by_thames),
-        "stored ok": stored[3].mean(),
-        "stored covered": coverage(stored),
+        "stored ok": old[3].mean(),
+        "stored covered": coverage(old),
     }
 
 

@@ -1,5 +1,7 @@
 """Densities and draws on which an answer can look sure and be wrong."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,9 +100,30 @@ def test_noise_is_averaged_no_worse_than_plainly(gaussian, rng):
     assert np.linalg.norm(gaussian.expect(noise).value) < 1.03 * np.linalg.norm(noise.mean(0))
 
 
+def test_a_large_loss_past_the_draws_counts(gaussian):
+    edge = gaussian.draws[:, 0].max() + 0.05
+    loss = gaussian.expect(lambda x: x[1] + 1e4 * (x[0] > edge))
+    assert covers(loss, 1e4 * stats.norm.sf(edge))
+
+
+def test_quantiles_hold_their_error_bars_and_their_ties(gaussian):
+    levels = np.linspace(0.05, 0.95, 19)
+    smooth = gaussian.quantile(lambda x: x[0], levels)
+    assert covers(smooth, stats.norm.ppf(levels)) and smooth.stderr.max() < 1e-3
+    counts = gaussian.quantile(lambda x: jnp.floor(3 * x[0] + 0.3), levels)
+    np.testing.assert_allclose(counts.value, np.floor(3 * stats.norm.ppf(levels) + 0.3), atol=1e-9)
+
+
+def test_a_formula_that_is_undefined_past_the_draws_shows_a_wall(rng):
+    with pytest.warns(jk.AccuracyWarning, match="WALL"):
+        jk.from_draws(rng.exponential(size=N), lambda t: 0 * math.log(t) - t, smooth=False)
+
+
 def test_the_derivative_of_a_quantile(gaussian):
     slope = jax.grad(lambda a: gaussian.quantile(lambda x: x[0] + a * x[1], 0.9).value)(1.0)
     assert slope == close(stats.norm.ppf(0.9) / np.sqrt(2), abs=0.02)
+    slope = jax.grad(lambda q: gaussian.quantile(lambda x: x[0], q).value)(0.9)
+    assert slope == close(1 / stats.norm.pdf(stats.norm.ppf(0.9)), rel=0.15)
 
 
 def test_the_plain_evidence_owes_nothing_to_the_weights(gaussian):

@@ -253,6 +253,9 @@ def test_a_few_divergences_are_counted_but_not_flagged(mcmc):
 
     posterior = diverged(2)
     assert posterior.ok and "2 of 3000 transitions diverged" in repr(posterior)
+    # Past the outermost draw lies a region that the sampler may have been unable to enter.
+    rates = posterior.draws["rate"]
+    assert 1e-4 < posterior.expect(rates).stderr > 10 * diverged(0).expect(rates).stderr
     with pytest.warns(jk.AccuracyWarning, match="DIVERGENT.*30 of 3000"):
         diverged(30)
 

@@ -1,4 +1,4 @@
-"""Means, standard deviations and quantiles of some functions, with their error bars and flags."""
+"""Means and quantiles of some functions, with their error bars and flags; and their spreads."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind
+from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind, when
 from jaxkint.numerics import Numbers, interpolate, namespace, safe_divide, safe_sqrt
 from jaxkint.posterior.estimators import Lines, Question, find_lines, plain_mean, posterior_mean
 from jaxkint.posterior.fit import Fit
@@ -18,6 +18,8 @@ from jaxkint.results.tails import has_heavy_tail
 _MIN_EVENTS = 8
 # The density at a quantile is read off over this many plain standard errors on each side.
 _WINDOW = 5.0
+# A slope that has settled is good to about this share, so that much of a step is left as error.
+_LEFT_BY_A_STEP, _MAX_STEPS = 0.1, 5
 # Functions x points in one step, which keeps their features in the cache.
 _ENTRIES_AT_ONCE = 1 << 18
 
@@ -28,6 +30,19 @@ class Answer(NamedTuple):
     value: Numbers
     stderr: Numbers
     code: Numbers
+
+
+class _Search(NamedTuple):
+    """For a quantile: where it stands, and the probability below where it last stood."""
+
+    value: Numbers
+    step: Numbers
+    #: The error that stopping here would leave.
+    left: Numbers
+    #: One over the density.
+    slope: Numbers
+    below: Numbers
+    error: Numbers
 
 
 class Functions(NamedTuple):
@@ -52,29 +67,24 @@ class Functions(NamedTuple):
         at_ends = ((f == low[:, None]) | (f == high[:, None])).all(1)
         # A function that is always 0 or always 1 may be an event that no draw has seen.
         is_event = at_ends & ((low < high) | (self.median == 0) | (self.median == 1))
-        found = self._average(Question(f, self.at_proposals, is_event, (low + high) / 2, False))
+        found = self._average(Question(f, self.at_proposals, is_event, (low + high) / 2, np.False_))
         if self.at_proposals is not None:
-            low, high = (
-                xp.minimum(low, self.at_proposals.min(1)),
-                xp.maximum(high, self.at_proposals.max(1)),
-            )
+            low = xp.minimum(low, self.at_proposals.min(1))
+            high = xp.maximum(high, self.at_proposals.max(1))
         events = (f != 0).sum(1)
         code = flag_if(((events > 0) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
         code = code | flag_if(has_heavy_tail(self.ordered), Flag.HEAVY_TAIL)
         value = self.median + self.unit * xp.clip(found.value, low, high)
         return Answer(value, self.unit * found.stderr, code)
 
-    def standard_deviation(self, mean: Numbers) -> Answer:
+    def standard_deviation(self, mean: Numbers) -> Numbers:
         """About the given means."""
         xp, centre = namespace(self.at_draws), ((mean - self.median) / self.unit)[:, None]
         squares = jax.tree.map(
             lambda f: (f - centre.astype(f.dtype)) ** 2, (self.at_draws, self.at_proposals)
         )
-        found = self._average(Question(squares[0], squares[1], np.False_, 0 * mean, False))
-        sd = safe_sqrt(xp.maximum(found.value, 0))
-        return Answer(
-            self.unit * sd, self.unit * safe_divide(found.stderr, 2 * sd), 0 * mean.astype(np.int32)
-        )
+        found = self._average(Question(squares[0], squares[1], np.False_, 0 * mean, np.False_))
+        return self.unit * safe_sqrt(xp.maximum(found.value, 0))
 
     def quantiles(self, levels: Numbers) -> Answer:
         """Shape ``(k, levels)``. They increase with the level."""
@@ -83,51 +93,62 @@ class Functions(NamedTuple):
         return found._replace(value=xp.sort(found.value, axis=1)[:, levels.argsort().argsort()])
 
     def _quantile(self, level: Numbers) -> Answer:
-        """Newton's method on the probability below. Its error over the density is Woodruff's."""
+        """The secant method on the probability below. Its error over the density is Woodruff's."""
         xp, n = namespace(self.at_draws), self.at_draws.shape[1]
         inner = xp.minimum(level, 1 - level)
         window = xp.maximum(xp.minimum(_WINDOW * safe_sqrt(inner / n), inner / 2), 4 / n)
         around = xp.stack([self._weighted_quantile(level + window * k / 2) for k in range(-2, 3)])
-        start, slope = around[2], (around[-1] - around[0]) / (2 * window)
+        # Where many draws share a value there is no density, so the steps are made in rank.
+        tied = (xp.diff(around, axis=0) == 0).any(0)
+        start = xp.where(tied, self._weighted_quantile(level, between=False), around[2])
 
-        def step(_: Numbers, state: tuple) -> tuple:
-            value, before, below_before, _, _ = state
-            events = jax.tree.map(
-                lambda f: (f <= value[:, None]).astype(f.dtype), (self.at_draws, self.at_proposals)
+        def step(search: _Search) -> _Search:
+            value, slope = search.value, search.slope
+            at_draws, at_proposals = jax.tree.map(
+                lambda f: (f <= value[:, None].astype(f.dtype)).astype(f.dtype),
+                (self.at_draws, self.at_proposals),
             )
-            below = self._average(Question(events[0], events[1], np.True_, value, True))
-            secant = safe_divide(value - before, below.value - below_before)
-            local = xp.where(secant > 0, xp.clip(secant, slope / 1.5, slope * 1.5), slope)
-            # Where many draws share a value there is no density, so the step is made in rank.
-            shift = events[0] @ self.fit.weights - below.value
-            moved = value + (level - below.value) * local
-            moved = xp.where(
-                (xp.diff(around, axis=0) == 0).any(0), self._weighted_quantile(level + shift), moved
-            )
-            return (
-                xp.clip(moved, *self.ordered[:, [0, -1]].T),
-                value,
-                below.value,
-                below.stderr,
-                local,
-            )
+            below = self._average(Question(at_draws, at_proposals, np.True_, value, ~tied))
+            secant = safe_divide(search.step, below.value - search.below)
+            settled = (secant > slope / 1.5) & (secant < slope * 1.5)
+            slope = xp.where(secant > 0, xp.clip(secant, slope / 3, slope * 3), slope)
+            shift = at_draws @ self.fit.weights - below.value
+            in_rank = self._weighted_quantile(level + shift, between=False)
+            moved = xp.where(tied, in_rank, value + (level - below.value) * slope)
+            change = (moved - value) * ~tied
+            left = abs(change) * xp.where(settled, _LEFT_BY_A_STEP, 1)
+            return _Search(moved, change, left, slope, below.value, below.stderr)
 
-        value, _, _, error, local = iterate(
-            1 if self.plain else 2, step, (start, start, *[0 * start] * 3)
+        def refine(k: Numbers, search: _Search) -> _Search:
+            unsettled = search.left > search.error * search.slope / 2
+            return when((k < 2) | unsettled.any(), step, search)
+
+        zero = 0 * start
+        found = _Search(start, zero, zero, (around[-1] - around[0]) / (2 * window), zero, zero)
+        found = (
+            step(found)._replace(value=start, left=zero)
+            if self.plain
+            else iterate(_MAX_STEPS, refine, found)
         )
         # A probability that is known only roughly needs the density over its whole range.
-        wide = (
-            self._weighted_quantile(level + 2 * error) - self._weighted_quantile(level - 2 * error)
-        ) / 4
-        stderr = xp.where(2 * error > window, wide, error * local)
-        code = flag_if(inner * n < _MIN_EVENTS, Flag.IMPRECISE) | flag_if(
-            ~(inner >= 0), Flag.NOT_FINITE
+        reach = 2 * found.error + tied / n
+        low, high = (self._weighted_quantile(level + sign * reach) for sign in (-1, 1))
+        stderr = xp.where(tied | (reach > window), (high - low) / 4, found.error * found.slope)
+        stderr = xp.hypot(stderr, found.left)
+        code = flag_if(inner * n < _MIN_EVENTS, Flag.IMPRECISE)
+        code = code | flag_if(~(inner >= 0), Flag.NOT_FINITE)
+        value = self.median + self.unit * xp.clip(
+            found.value, self.ordered[:, 0], self.ordered[:, -1]
         )
-        value = self.median + self.unit * (start if self.plain else value)
         return Answer(value, self.unit * stderr, code + xp.zeros(len(value), np.int32))
 
-    def _weighted_quantile(self, level: Numbers) -> Numbers:
-        return interpolate(level + 0 * self.median, self.levels, self.ordered)
+    def _weighted_quantile(self, level: Numbers, *, between: bool = True) -> Numbers:
+        """Interpolated `between` the values, or else the nearest of them."""
+        xp, level = namespace(self.ordered), level + 0 * self.median
+        if between:
+            return interpolate(level, self.levels, self.ordered)
+        nearest = abs(self.levels - level[:, None]).argmin(1, keepdims=True)
+        return xp.take_along_axis(self.ordered, nearest, 1)[:, 0]
 
     def _average(self, question: Question) -> Replicated:
         if self.plain:
@@ -163,6 +184,5 @@ def answer(
 
     size = -(-_ENTRIES_AT_ONCE // (len(values) + (0 if proposed is None else len(proposed))))
     with careful_arithmetic():
-        return in_chunks(
-            some, size, values.T, None if proposed is None else proposed.T, label="answers"
-        )
+        rows = jax.tree.map(xp.transpose, (values, proposed))
+        return in_chunks(some, size, *rows, label="answers")

@@ -8,6 +8,7 @@ For g = 1 this is Meng and Wong's bridge, and fixes Z. Where q is close to p, a 
 1: then E_q[g] needs no density values, and only b - 1 and a - 1 are left to average.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated, average, block_sums
 
 _NEWTON_STEPS = 24
-# The odds follow the two samples' precisions, within limits that keep a and b bounded.
+# The odds follow the two samples' precisions, within limits that keep a and b bounded. The lower
+# one falls further where the draws are fewer than the new points.
 _ODDS = (1 / 16, 4.0)
 # The bridge needs this many draws and new points where the two laws overlap.
 _MIN_OVERLAP = 5.0
@@ -30,10 +32,14 @@ class Bridge(NamedTuple):
     at_draws: Numbers
     #: The weight of each proposal in E_q[b g], one set after another.
     at_proposals: Numbers
+    #: Its weight in E_q[g].
+    shares: Numbers
     log_mass: Replicated
     #: Two masses for each proposal: that which may lie past it, and that which is left to the
     #: draws where none may have fallen.
     missed: Numbers
+    #: Its mass under p, if it lies where a diverging sampler did not go.
+    unexplored: Numbers
     #: The mass that q may have where p has none, unseen.
     leak: Numbers
     #: Whether the two laws overlap too little for an error bar.
@@ -50,7 +56,8 @@ class Bridge(NamedTuple):
         sets = block_sums((proposed - centre) * self.at_proposals, REPLICATES)
         found = both_sides(weights, f - self.at_draws * (g - centre), sets)
         sizes = abs(proposed - centre)
-        tails = (sizes * self.missed[0]).max(1) + sizes @ self.missed[1]
+        # The sets may all agree on which side of a step their nearest points fall.
+        tails = (sizes * (self.missed[0] + self.shares)).max(1) + sizes @ self.missed[1]
         reach = abs(g - centre).max(1) * (self.leak + self.rough)
         return found.with_bias(unresolved=reach + tails)
 
@@ -65,11 +72,17 @@ def both_sides(weights: Numbers, terms: Numbers, sets: Numbers) -> Replicated:
     return Replicated(terms @ weights + sets.sum(-1), moved.errors + noise.errors)
 
 
-def bridge(weights: Numbers, at_draws: Numbers, at_new: Numbers, importance: Numbers) -> Bridge:
+def bridge(
+    weights: Numbers,
+    at_draws: Numbers,
+    at_new: Numbers,
+    importance: Numbers,
+    barred: Numbers = np.False_,
+) -> Bridge:
     """From log p - log q at the draws, and at new points ``(REPLICATES, m)``.
 
     The new points are the first m of each set of proposals, whose `importance` weights under q
-    have the same layout.
+    have the same layout. `barred` marks new points where the sampler may have been unable to go.
     """
     xp, m = namespace(at_draws, at_new), at_new.shape[1]
     of_new = importance[:, :m] / importance[:, :m].mean()
@@ -98,12 +111,17 @@ def bridge(weights: Numbers, at_draws: Numbers, at_new: Numbers, importance: Num
         block_sums((a - a @ weights) * weights, REPLICATES).var(),
         (of_new * (b - 1)).mean(1).var(),
     )
-    odds = xp.clip((noise[1] / REPLICATES**2 + 1e-30) / (noise[0] + 1e-30), *_ODDS)
+    odds = xp.clip(
+        (noise[1] / REPLICATES**2 + 1e-30) / (noise[0] + 1e-30),
+        _ODDS[0] * xp.minimum(1 / (b.size * weights.max()), 1),
+        _ODDS[1],
+    )
     level = solve(level, odds)
     a, b, slope = sides(level, odds)
     excess = of_new * (b - 1) / b.size
     padding = (0, 0), (0, importance.shape[1] - m)
-    at_proposals = importance / importance.sum() + xp.pad(excess, padding)
+    shares = importance / importance.sum()
+    at_proposals = shares + xp.pad(excess, padding)
     log_mass = both_sides(weights, -a / slope, excess.sum(1) / slope)._replace(value=level)
     # Past an outermost point lies about as much again as it corrects. More than one draw's
     # chance would have shown in the draws.
@@ -111,8 +129,19 @@ def bridge(weights: Numbers, at_draws: Numbers, at_new: Numbers, importance: Num
     # Where b has levelled off, the draws carry the mass, if any of them fell there.
     left = past * (b * odds > (1 + odds) / 2)
     left = left * xp.exp(-left.sum() / weights.max())
-    missed = xp.stack([xp.pad(part, padding).ravel() for part in (past, left)])
+    ratio = xp.exp(xp.minimum(at_new - level, math.log(b.size) / 2))
+    left = left + barred * of_new * abs(ratio - 1) / b.size
+    *missed, unexplored = (
+        xp.pad(part, padding).ravel() for part in (past, left, barred * of_new * ratio / b.size)
+    )
     log_mass = log_mass.with_bias(unresolved=past.max() + left.sum())
     return Bridge(
-        a, at_proposals.ravel(), log_mass, missed, xp.zeros_like(level), ~(overlap >= _MIN_OVERLAP)
+        at_draws=a,
+        at_proposals=at_proposals.ravel(),
+        shares=shares.ravel(),
+        log_mass=log_mass,
+        missed=xp.stack(missed),
+        unexplored=unexplored,
+        leak=xp.zeros_like(level),
+        rough=~(overlap >= _MIN_OVERLAP),
     )

@@ -11,10 +11,9 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.chains import effective_size, z_scores
 from jaxkint.posterior.cuts import has_large_modes, has_stray_mode, projections
-from jaxkint.posterior.mode import Mode, some_axes
+from jaxkint.posterior.mode import Mode, evaluated, some_axes
 from jaxkint.posterior.reciprocal import CLOSE
 from jaxkint.posterior.stein import Directions
-from jaxkint.results.replicates import REPLICATES
 
 # Chances of a false flag. Draws straight from the sampler can only have failed to converge.
 FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER = 0.01, 5e-4
@@ -71,9 +70,9 @@ def check_mode(
 
     wall, (_, importance, at_new) = np.False_, mode.proposals
     if at_new is not None:
-        of_new = importance.reshape(REPLICATES, -1)[:, : at_new.shape[1]] / importance.mean()
+        of_new = evaluated(importance / importance.mean(), at_new).reshape(at_new.shape)
         wall = (misfit < _NEAR) & (xp.sum(of_new * ~(at_new > level - _NO_DENSITY)) >= _LOST_POINTS)
-    short, sharp = _stops_short(mode, level, close, false_alarm / 4)
+    short, sharp = _stops_short(mode, level, xp.maximum(1 - misfit / CLOSE, 0), false_alarm / 4)
 
     z = mode.z_scores(bridge) * (close | (at_new is not None))
     tests = 2 * len(z)
@@ -116,20 +115,19 @@ def _z_from_scores(mode: Mode, directions: Directions) -> Numbers:
 
 
 def _stops_short(
-    mode: Mode, level: Numbers, close: Numbers, false_alarm: float
+    mode: Mode, level: Numbers, belief: Numbers, false_alarm: float
 ) -> tuple[Numbers, Numbers]:
     """Whether too many new points lie past the last draw on some axis, and whether at a sharp edge.
 
-    Each counts for at most its share of the target, or for a half if only a close map says so. If
+    Each counts for at most its share of the target, times the `belief` in q if it has no value. If
     draws and points follow one law, each next outermost one is a new point by a fixed chance, so
     their number is geometric.
     """
     xp, (placed, importance, at_new) = namespace(mode), mode.proposals
     x, new = some_axes(mode.draws.x), some_axes(placed.x)
-    worth = xp.where(placed.log_density < np.inf, close / 2, 0.0) * importance / importance.mean()
+    worth = xp.where(placed.log_density < np.inf, belief, 0.0) * importance / importance.mean()
     if at_new is not None:
-        chosen = np.arange(len(worth)).reshape(REPLICATES, -1)[:, : at_new.shape[1]].ravel()
-        new, importance = new[:, chosen], importance[chosen] / importance.mean()
+        new, importance = evaluated(new, at_new), evaluated(importance / importance.mean(), at_new)
         worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - level, 0))).ravel() * importance
     count = xp.minimum(effective_size(xp.minimum(x * x, 9), mode.layout.weights).min(), mode.count)
     ordered, new = xp.sort(xp.concatenate([x, -x]), axis=1), xp.concatenate([new, -new])

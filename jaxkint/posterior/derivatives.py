@@ -32,8 +32,9 @@ def quantile_change(
 ) -> Array:
     """The same for the quantiles `found`, of shape ``(k, levels)``."""
     weights, fixed = jnp.asarray(fit.weights), jax.lax.stop_gradient(values)
-    reach = _TAIL_SHARE * jnp.minimum(levels, 1 - levels)
-    low, high = (jnp.quantile(fixed, levels + sign * reach, axis=0) for sign in (-1, 1))
+    middle = jax.lax.stop_gradient(levels)
+    reach = _TAIL_SHARE * jnp.minimum(middle, 1 - middle)
+    low, high = (jnp.quantile(fixed, middle + sign * reach, axis=0) for sign in (-1, 1))
     if proposed is not None:
         # The bridge's identity moves most of the draws' weight onto the many proposals.
         modes = fit.modes
@@ -56,4 +57,5 @@ def quantile_change(
         local = jnp.where(width > 0, safe_divide(s2 - s1 * u, s0 * s2 - s1**2), safe_divide(1, s0))
         return (kernel * local * _change(values)).sum(0)
 
-    return jax.vmap(one, out_axes=1)(found.T, high - low)
+    of_level = safe_divide((high - low).T, 2 * reach) * _change(jnp.asarray(levels))
+    return jax.vmap(one, out_axes=1)(found.T, high - low) + of_level

@@ -38,7 +38,7 @@ class Question(NamedTuple):
     is_event: Numbers
     threshold: Numbers
     #: Whether the step is known to lie at the threshold, and not just between two draws.
-    located: bool
+    located: Numbers
 
 
 def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
@@ -51,9 +51,9 @@ def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
         f, x = values[:, mode.layout.rows], mode.draws.x
         u = directions.line(x, mode.layout.weights.astype(x.dtype), f.astype(x.dtype))
         t, new = u @ x, mode.proposals.placed
-        fitted = (
-            (slopes(u, mode.draws.scores), u @ new.x, slopes(u, new.scores)) if proposed else None
-        )
+        fitted = None
+        if proposed:
+            fitted = slopes(u, mode.draws.scores), u @ new.x, slopes(u, new.scores)
         return Lines(t, slopes(u, mode.scores), fitted, (xp.sort(f, axis=1), xp.sort(t, axis=1)))
 
     return each(one, fit.modes.mode, fit.modes.directions)
@@ -95,28 +95,38 @@ def _mode_mean(
     from_values: list[Replicated] = []
     from_scores: list[Replicated] = []
 
-    for weighting, found in (
-        (part.weights.smoothed, from_values),
-        (part.weights.calibrated, from_scores),
+    # A diverging sampler may have missed a region, and then so has every sum over its draws.
+    unexplored = part.bridge.unexplored
+    if proposed is None:
+        barred, unseen = unexplored.sum() * abs(f - plain.value[:, None]).max(1), 0
+    else:
+        barred = abs((proposed - plain.value[:, None].astype(proposed.dtype)) @ unexplored)
+        # Weights alone know nothing of values past those of the draws.
+        excess = proposed - xp.clip(
+            proposed, f.min(1, keepdims=True), f.max(1, keepdims=True)
+        ).astype(proposed.dtype)
+        unseen = abs(abs(excess) @ part.bridge.at_proposals)
+    unseen = unseen + counting + barred
+
+    for weighting, found, unresolved in (
+        (part.weights.smoothed, from_values, unseen),
+        (part.weights.calibrated, from_scores, counting + barred),
     ):
         if weighting is not None:
-            sets = weighting.apply(f).with_bias(unresolved=counting)
+            sets = weighting.apply(f).with_bias(unresolved=unresolved)
             found += [take(sets, k) for k in range(len(weighting.maps))]
     if proposed is not None:
-        finest = question.is_event * (not question.located) * _RESOLUTION / proposed.shape[1]
+        finest = question.is_event * ~question.located * _RESOLUTION * part.bridge.shares.max()
         mapped = part.bridge.correct(weights, f, f, proposed)
         from_values.append(mapped.with_bias(unresolved=finest, inexact=rounding))
     if lines is not None:
-        kink = xp.where(
-            question.is_event, interpolate(question.threshold, *lines.ranked), 0
-        ).astype(np.float32)
-        model, fitted = fit_model(
-            lines.t, kink, lines.slopes, *(a.astype(np.float32) for a in (weights, f))
-        )
-        own = average(weights, f - fitted)
-        from_scores.append(
-            own.with_bias(unresolved=counting * (not question.located), inexact=rounding)
-        )
+        kink = xp.where(question.is_event, interpolate(question.threshold, *lines.ranked), 0)
+        if proposed is not None and lines.fitted is not None:
+            kink = _sharpened(kink, lines.fitted[1], proposed, question)
+        single = (a.astype(np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
+        model, fitted = fit_model(*single)
+        own, between_draws = average(weights, f - fitted), counting * ~question.located
+        from_scores.append(own.with_bias(unresolved=between_draws + barred, inexact=rounding))
         if proposed is not None and lines.fitted is not None:
             # The same model with q's scores has mean zero under q, and takes from the proposals
             # what it takes from the draws. Only the product of the two misfits is then left.
@@ -125,5 +135,13 @@ def _mode_mean(
             both = part.bridge.correct(weights, f - fitted, *rest)
             from_scores.append(both.with_bias(unresolved=finest, inexact=rounding))
 
-    trusted = combine(plain.with_bias(unresolved=counting), from_values)
+    trusted = combine(plain.with_bias(unresolved=unseen), from_values)
     return combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
+
+
+def _sharpened(kink: Numbers, t: Numbers, proposed: Numbers, question: Question) -> Numbers:
+    """The proposals are denser than the draws, so they place an event's edge better."""
+    xp, above = namespace(kink, proposed), proposed > question.threshold[:, None]
+    last, first = xp.where(above, -np.inf, t).max(1), xp.where(above, t, np.inf).min(1)
+    clean = question.is_event & ~question.located & (last < first) & xp.isfinite(first - last)
+    return xp.where(clean, (last + first) / 2, kink)

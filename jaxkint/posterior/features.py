@@ -18,7 +18,7 @@ _DRAWS_PER_FEATURE = 3
 _MAX_FEATURES, _MAX_FEATURES_WIDE, _WIDE = 1330, 600, 18
 # Features x draws: 240 MB.
 _MAX_ENTRIES = 30_000_000
-_MAX_DEGREE = 6
+_MAX_DEGREE = 10
 _KNOTS = np.linspace(-2.5, 2.5, 6)
 _KERNELS, _MIN_KERNELS = 400, 20
 _MAX_NARROW_DIMENSION = 5
@@ -73,9 +73,8 @@ def _groups(
     if d * len(_KNOTS) <= room():
         u = x - _KNOTS.astype(x.dtype)[:, None, None]
         yield (namespace(u).exp(-u * u / 2) * (slopes - u)).reshape(-1, z.shape[1])
-    yield from polynomials(2)
-    yield from kernels(d, 0.25)
     yield from polynomials(_MAX_DEGREE)
+    yield from kernels(d, 0.25)
     if d <= _MAX_NARROW_DIMENSION:
         yield from kernels(d / 6, 0.75)
 

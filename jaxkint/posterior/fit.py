@@ -20,19 +20,14 @@ from jaxkint.posterior.sobol import seeds
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.posterior.stein import Directions, find_directions
 from jaxkint.posterior.transport.train import Rows
+from jaxkint.posterior.verdict import is_stuck, judge
 from jaxkint.posterior.weights import Weights, weigh
 from jaxkint.results.replicates import REPLICATES, Replicated, average
-from jaxkint.results.status import Flag, Status, flag_if
+from jaxkint.results.status import Status
 
 # Proposals cost no density values, only time and memory: there are as many as this, or as make
 # this many numbers with their sites.
 _MAX_PROPOSALS, _MAX_PROPOSED_ENTRIES = 1 << 15, 1 << 22
-# Chains count as stuck if each spends all but this share of its draws in one mode.
-_STRAYING = 0.005
-# Draws that come without their chains may be this many equal ones, put end to end.
-_MAX_JOINED_CHAINS = 16
-# Divergences up to this share are harmless if the draws pass the stricter checks.
-_FEW_DIVERGENCES = 0.003
 
 
 class ModeFit(NamedTuple):
@@ -69,7 +64,7 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
     arrays = of_one_kind((draws.points, draws.log_density, draws.scores))
     searched = namespace(arrays) is np
     points, values, scores = arrays if searched else jax.lax.stop_gradient(arrays)
-    xp, (n, d) = namespace(points), points.shape
+    xp, (n, d), density = namespace(points), points.shape, draws.source.density
     order, partition, labels = np.arange(n), None, np.zeros(n, int)
     if searched:
         order = chain_order(points)
@@ -95,13 +90,10 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
         log_density, own_scores = target.restrict(partition, own, values[layout.rows], own_scores)
         x = (own.T - target.centre.astype(wide)) / target.scale.astype(wide)
         rows = Rows(x, log_density, own_scores)
-        evaluate = (
-            None
-            if draws.source.density is None
-            else target.function(partition, draws.source.density)
-        )
+        evaluate = None if density is None else target.function(partition, density)
         mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, min(1, 2 / len(groups)))
 
+        mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
         bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
         if rows.scores is not None and evaluate is not None:
             directions = find_directions(rows.points, rows.scores, layout.weights)
@@ -126,8 +118,8 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
     modes, findings = each(one, xp.arange(len(groups)), layouts, starts)
     log_shares, rough = _log_shares(modes, everyone, labels, draws.source.epsilon)
 
-    stuck = len(groups) > 1 and _is_stuck(labels[order], draws.chains)
-    status, trusted = _judge(draws, jax.tree.map(xp.any, findings), stuck, rough)
+    stuck = len(groups) > 1 and is_stuck(labels[order], draws.chains)
+    status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough)
     shares = xp.exp(log_shares.value)[:, None] * modes.weights.best
     weights = _scatter(layouts.rows.ravel(), shares.ravel(), n)
     proposed = each(lambda mode: mode.target.points(mode.proposals.placed.x), modes.mode)
@@ -157,53 +149,6 @@ def _log_shares(
     errors = [xp.sum((xp.exp(a.value) * a.stderr) ** 2) for a in (by_count, by_mass)]
     use_counts = ~(errors[0] > errors[1]) & (rough | by_count.agrees_with(by_mass).all())
     return choose(use_counts, by_count, by_mass), rough & ~use_counts
-
-
-def _is_stuck(labels: np.ndarray, chains: tuple[int, ...]) -> bool:
-    """Whether no chain crosses between modes."""
-    n = len(labels)
-    joined = [(n // count,) * count for count in range(2, _MAX_JOINED_CHAINS + 1) if n % count == 0]
-    return any(
-        all(
-            np.bincount(chain).max() >= (1 - _STRAYING) * len(chain)
-            for chain in np.split(labels, np.cumsum(lengths)[:-1])
-        )
-        for lengths in ([chains] if len(chains) > 1 else joined)
-    )
-
-
-def _judge(draws: Draws, found: Findings, stuck: bool, rough: Numbers) -> tuple[Status, Numbers]:
-    """The flags, and whether anything beyond the plain average holds."""
-    xp, n = namespace(found), len(draws.log_density)
-    edge = (found.wall | found.cut_off) & ~found.flipped
-    causes = "a missing Jacobian, other data, a hard edge, or unconverged draws"
-    unexplained = found.mismatch & ~(edge | found.flipped | found.narrow)
-    checked = draws.can_reweight & (draws.status.code & int(Flag.ON_BOUND) == 0)
-    reasons = [
-        (found.unmixed, Flag.UNMIXED, "under 40 of them"),
-        (found.flipped, Flag.MISMATCH, "it rises away from the draws: is its sign flipped?"),
-        (edge & found.wall, Flag.WALL, "the density drops to zero just past the draws"),
-        (edge & ~found.wall, Flag.WALL, "the draws stop where the density goes on"),
-        (found.narrow & ~edge, Flag.MISMATCH, "the draws are too narrow, as variational ones are"),
-        (unexplained, Flag.MISMATCH, causes),
-        (found.other_modes, Flag.MODES, "some were too small to weigh, or the call was traced"),
-        (stuck, Flag.MODES, "no chain crosses between them, so others may exist"),
-        (rough, Flag.ROUGH_MASS, "of some modes"),
-    ]
-    code, details = draws.status.code, list(draws.status.details)
-    for condition, flag, text in reasons:
-        code = code | flag_if(condition & checked, flag)
-        if xp is np and condition & checked:
-            details.append((flag, text))
-    if draws.divergences:
-        harmless = (code == 0) & (draws.divergences <= _FEW_DIVERGENCES * n)
-        code = code | flag_if(~harmless, Flag.DIVERGENT)
-        count = f"{draws.divergences} of {n}"
-        details.append(
-            (Flag(0), f"{count} transitions diverged") if harmless else (Flag.DIVERGENT, count)
-        )
-    wrong = found.unmixed | found.flipped | edge | found.narrow | found.clear_mismatch
-    return Status(code, tuple(details)), checked & ~wrong
 
 
 def unconstrained_draws(fit: Fit) -> np.ndarray:

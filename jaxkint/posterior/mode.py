@@ -94,6 +94,8 @@ class Mode(NamedTuple):
     maps: Map
     draws: Placed
     proposals: Proposals
+    #: Whether any of the sampler's transitions diverged.
+    diverged: Numbers = np.False_
 
     @property
     def log_ratio(self) -> Numbers:
@@ -116,10 +118,21 @@ class Mode(NamedTuple):
                 rough=found.rough | (abs(self.z_scores(found)).max() > _LOPSIDED)
             )
         else:
-            found = bridge(weights, self.log_ratio, at_new, importance.reshape(REPLICATES, -1))
+            barred = self._barred(placed, importance, at_new)
+            found = bridge(
+                weights, self.log_ratio, at_new, importance.reshape(REPLICATES, -1), barred
+            )
         xp = namespace(found)
         value = found.log_mass.value + xp.log(self.target.scale).sum()
         return found._replace(log_mass=found.log_mass._replace(value=value))
+
+    def _barred(self, placed: Placed, importance: Numbers, at_new: Numbers) -> Numbers:
+        """After divergences: the new points past the last draw, on the side with the most mass."""
+        xp, x = namespace(self, at_new), self.draws.x
+        new, importance = (evaluated(a, at_new) for a in (placed.x, importance))
+        past = xp.concatenate([new < x.min(1, keepdims=True), new > x.max(1, keepdims=True)])
+        worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - self.level_and_misfit[0], 0))).ravel()
+        return self.diverged & past[(past @ (worth * importance)).argmax()].reshape(REPLICATES, -1)
 
     def z_scores(self, bridge: Bridge) -> Numbers:
         """Of the identity, for some coordinates and their sizes: standard normal if it holds."""
@@ -134,6 +147,12 @@ class Mode(NamedTuple):
         sets = block_sums((proposed - centre) * bridge.at_proposals, REPLICATES)
         series = bridge.at_draws * (probes(self.draws.x) - centre)
         return z_scores(series, self.layout.weights, REPLICATES * sets.var(1, ddof=1))
+
+
+def evaluated(of_proposals: Numbers, at_new: Numbers) -> Numbers:
+    """Along the last axis, the entries of those proposals that have density values."""
+    sets = of_proposals.reshape(*of_proposals.shape[:-1], REPLICATES, -1)[..., : at_new.shape[1]]
+    return sets.reshape(*of_proposals.shape[:-1], -1)
 
 
 def some_axes(x: Numbers) -> Numbers:
@@ -160,11 +179,8 @@ def fit_mode(
     effort: float,
 ) -> Mode:
     """Fit both maps to the standardised `rows`, and draw from them."""
-    (d, n), single = (
-        rows.points.shape,
-        jax.tree.map(lambda a: a.astype(np.float32, copy=False), rows),
-    )
-    xp, x = namespace(rows), single.points
+    single = jax.tree.map(lambda a: a.astype(np.float32, copy=False), rows)
+    xp, x, (d, n) = namespace(rows), single.points, rows.points.shape
     count = effective_size(xp.tanh(some_axes(x)), layout.weights).min()
     size = _FEW_ROWS if n <= 2 * _FEW_ROWS else _USUAL_ROWS
     size = _MANY_ROWS if n > 2 * _MANY_ROWS and _MANY_ROWS * d <= _MAX_FITTED_ENTRIES else size

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -94,9 +95,8 @@ class Posterior(eqx.Module):
 
         def mean(values: Numbers, proposed: Numbers | None) -> Answer:
             if values.dtype.kind == "c":
-                real, imaginary = (
-                    mean(*jax.tree.map(part, (values, proposed))) for part in (_real, _imaginary)
-                )
+                parts = attrgetter("real"), attrgetter("imag")
+                real, imaginary = (mean(*jax.tree.map(part, (values, proposed))) for part in parts)
                 error = namespace(real).hypot(real.stderr, imaginary.stderr)
                 return Answer(real.value + 1j * imaginary.value, error, real.code | imaginary.code)
             found = self._ask(Functions.mean, values, proposed)
@@ -245,14 +245,6 @@ class Posterior(eqx.Module):
             " + ".join(["transport map"] * bool(mapped) + list(self.stages)) or "plain average"
         )
         return f"Posterior({n} draws of {d} parameters, {methods}, {self.status})"
-
-
-def _real(values: Numbers) -> Numbers:
-    return values.real
-
-
-def _imaginary(values: Numbers) -> Numbers:
-    return values.imag
 
 
 def _entropy(key: Any) -> Numbers:

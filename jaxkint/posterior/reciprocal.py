@@ -66,14 +66,13 @@ def reciprocal(
     largest = xp.sort(a * (weights > 0))[-tail_size(len(a)) - 1 :]
     shape = xp.clip(pareto_shape((largest[1:] - largest[0])[None])[0], 0, _MAX_PARETO_SHAPE)
     beyond = (largest[-1] - largest[0]) * weights.max() / (mass * (1 - shape))
-    log_mass = log_mass.with_bias(unresolved=xp.hypot(shared, beyond))
+    # Where no draw was fitted, q is as wrong as it is at the held-out draws that fell there.
+    wrong = xp.sqrt(safe_divide((a - 1) ** 2 @ (weights * unseen), weights @ unseen))
+    extrapolated = b * (radii[1] >= UNSEEN) * wrong
+    unresolved = xp.sqrt(shared**2 + beyond**2 + extrapolated.sum() ** 2)
+    log_mass = log_mass.with_bias(unresolved=unresolved)._replace(value=level + xp.log(shift))
     effective = mass**2 / ((a * weights) ** 2).sum()
     sound = (effective >= _MIN_EFFECTIVE) & (misfit < _TOO_FAR)
     return Bridge(
-        a,
-        b,
-        log_mass._replace(value=level + xp.log(shift)),
-        xp.zeros((2, len(b)), b.dtype),
-        beyond,
-        ~sound,
+        a, b, importance, log_mass, xp.stack([0 * b, extrapolated]), 0 * b, beyond, ~sound
     )

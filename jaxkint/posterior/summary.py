@@ -38,12 +38,12 @@ def summary_table(
         mean, equal = functions.mean(), functions._replace(plain=True).mean()
         sd, quantiles = functions.standard_deviation(mean.value), functions.quantiles(levels)
         # A constant site is no event that might have happened.
-        varies = sd.value > 0
+        varies = sd > 0
         errors = mean.stderr * varies, equal.stderr * varies
         return [
             mean.value,
             errors[0],
-            sd.value,
+            sd,
             *quantiles.value.T,
             equal.value,
             errors[1],

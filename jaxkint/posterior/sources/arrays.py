@@ -57,10 +57,14 @@ def read_arrays(draws: Any, log_density: Any, bounds: Any) -> Draws:
         scores = None
     code = code | flag_if(~inside.all(), Flag.BAD_BOUNDS)
     code = code | flag_if(~namespace(values).isfinite(values).all(), Flag.NOT_FINITE)
-    sites = form.restore(points)
+
+    def restore(rows: Numbers) -> Any:
+        return form.restore(rows.astype(points.dtype, copy=False))
+
+    sites = restore(points)
     if bounds is None:
         source = Source(call, epsilon, form.table_labels)
-        return Draws(sites, points, values, scores, form.restore, source, Status(code), chains)
+        return Draws(sites, points, values, scores, restore, source, Status(code), chains)
 
     def density(new: Numbers) -> tuple[Numbers, Numbers | None]:
         return box.with_jacobian(new, *call(box.constrain(new)))  # type: ignore[misc]
@@ -72,7 +76,7 @@ def read_arrays(draws: Any, log_density: Any, bounds: Any) -> Draws:
         sites,
         free,
         *box.with_jacobian(free, values, scores),
-        lambda new: form.restore(box.constrain(new)),
+        lambda new: restore(box.constrain(new)),
         Source(None if call is None else density, epsilon, form.table_labels),
         Status(
             code | flag_if(on_bound.any(), Flag.ON_BOUND),
@@ -154,7 +158,14 @@ def _evaluated(log_density: Callable, sample: Sample) -> tuple[Callable, Numbers
             )
         return value.reshape(()) if np.ndim(value) else value
 
-    def one_by_one(points: np.ndarray) -> tuple[np.ndarray, None]:
+    def at_new(point: np.ndarray) -> Any:
+        # A new point may lie where the formula is undefined, and so where there is no density.
+        try:
+            return at(point)
+        except (ValueError, ArithmeticError):
+            return -np.inf
+
+    def one_by_one(points: np.ndarray, at: Callable = at_new) -> tuple[np.ndarray, None]:
         return np.array([at(p) for p in progress(points.astype(float), "log density")], float), None
 
     try:
@@ -164,4 +175,4 @@ def _evaluated(log_density: Callable, sample: Sample) -> tuple[Callable, Numbers
             raise TypeError(
                 "Under jit or vmap, log_density must be written with jax.numpy, or be its values."
             ) from error
-        return one_by_one, *one_by_one(sample.points)
+        return one_by_one, *one_by_one(sample.points, at)
