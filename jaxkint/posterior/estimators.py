@@ -10,6 +10,7 @@ from jaxkint.posterior.fit import Fit, ModeFit
 from jaxkint.posterior.mode import Mode
 from jaxkint.posterior.stein import Directions, fit_model
 from jaxkint.results.replicates import Replicated, average, combine
+from jaxkint.weights.calibration import Weighting
 
 # In draws: the finest probability that a sample resolves by counting.
 _RESOLUTION = 0.5
@@ -86,57 +87,70 @@ def _mode_mean(
     question: Question, part: ModeFit, lines: Lines | None, proposed: Numbers | None
 ) -> Replicated:
     """Estimators from density values come first, and those from gradients must agree with them."""
-    xp, weights = namespace(part, question), part.mode.layout.weights
+    xp, weights, bridge = namespace(part, question), part.mode.layout.weights, part.bridge
     f = question.at_draws[:, part.mode.layout.rows]
-    counting = question.is_event * _RESOLUTION / xp.minimum(part.mode.count, 1 / weights.max())
     plain = average(weights, f)
-    spread = xp.sqrt((f - plain.value[:, None]) ** 2 @ weights)
+    centred = f - plain.value[:, None]
+    spread = xp.sqrt(centred**2 @ weights)
     rounding = _SINGLE_ROUNDING * (spread + abs(plain.value))
+    # An event's edge lies somewhere between two draws, or between two proposals.
+    counting = question.is_event * _RESOLUTION / xp.minimum(part.mode.count, 1 / weights.max())
+    finest = question.is_event * ~question.located * _RESOLUTION * bridge.shares.max()
+
+    # What a diverging sampler missed, every sum over its draws misses. And weights alone know
+    # nothing of values past those of the draws.
+    barred, past = bridge.unexplored.sum() * abs(centred).max(1), 0
     from_values: list[Replicated] = []
-    from_scores: list[Replicated] = []
-
-    # A diverging sampler may have missed a region, and then so has every sum over its draws.
-    unexplored = part.bridge.unexplored
-    if proposed is None:
-        barred, unseen = unexplored.sum() * abs(f - plain.value[:, None]).max(1), 0
-    else:
-        barred = abs((proposed - plain.value[:, None].astype(proposed.dtype)) @ unexplored)
-        # Weights alone know nothing of values past those of the draws.
-        excess = proposed - xp.clip(
-            proposed, f.min(1, keepdims=True), f.max(1, keepdims=True)
-        ).astype(proposed.dtype)
-        unseen = abs(abs(excess) @ part.bridge.at_proposals)
-    unseen = unseen + counting + barred
-
-    for weighting, found, unresolved in (
-        (part.weights.smoothed, from_values, unseen),
-        (part.weights.calibrated, from_scores, counting + barred),
-    ):
-        if weighting is not None:
-            sets = weighting.apply(f).with_bias(unresolved=unresolved)
-            found += [take(sets, k) for k in range(len(weighting.maps))]
     if proposed is not None:
-        finest = question.is_event * ~question.located * _RESOLUTION * part.bridge.shares.max()
-        mapped = part.bridge.correct(weights, f, f, proposed)
+        barred = abs(proposed @ bridge.unexplored - plain.value * bridge.unexplored.sum())
+        past = abs(abs(_past_range(proposed, f)) @ bridge.at_proposals)
+        mapped = bridge.correct(weights, f, f, proposed)
         from_values.append(mapped.with_bias(unresolved=finest, inexact=rounding))
-    if lines is not None:
-        kink = xp.where(question.is_event, interpolate(question.threshold, *lines.ranked), 0)
-        if proposed is not None and lines.fitted is not None:
-            kink = _sharpened(kink, lines.fitted[1], proposed, question)
-        single = (a.astype(np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
-        model, fitted = fit_model(*single)
-        own, between_draws = average(weights, f - fitted), counting * ~question.located
-        from_scores.append(own.with_bias(unresolved=between_draws + barred, inexact=rounding))
-        if proposed is not None and lines.fitted is not None:
-            # The same model with q's scores has mean zero under q, and takes from the proposals
-            # what it takes from the draws. Only the product of the two misfits is then left.
-            slopes, new_t, new_slopes = lines.fitted
-            rest = f - model.at(lines.t, slopes), proposed - model.at(new_t, new_slopes)
-            both = part.bridge.correct(weights, f - fitted, *rest)
-            from_scores.append(both.with_bias(unresolved=finest, inexact=rounding))
+    from_values += _weighted(part.weights.smoothed, f, counting + barred + past)
+    trusted = combine(plain.with_bias(unresolved=counting + barred + past), from_values)
 
-    trusted = combine(plain.with_bias(unresolved=unseen), from_values)
+    from_scores = _weighted(part.weights.calibrated, f, counting + barred)
+    if lines is not None:
+        own, *both = _with_own_features(question, part, lines, f, proposed)
+        own = own.with_bias(unresolved=counting * ~question.located + barred, inexact=rounding)
+        from_scores += [own, *(b.with_bias(unresolved=finest, inexact=rounding) for b in both)]
     return combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
+
+
+def _weighted(weighting: Weighting | None, f: Numbers, unresolved: Numbers) -> list[Replicated]:
+    if weighting is None:
+        return []
+    sets = weighting.apply(f).with_bias(unresolved=unresolved)
+    return [take(sets, k) for k in range(len(weighting.maps))]
+
+
+def _past_range(new: Numbers, known: Numbers) -> Numbers:
+    """Row by row, how far each of `new` lies outside the range of `known`."""
+    ends = (end(1, keepdims=True).astype(new.dtype) for end in (known.min, known.max))
+    return new - namespace(new, known).clip(new, *ends)
+
+
+def _with_own_features(
+    question: Question, part: ModeFit, lines: Lines, f: Numbers, proposed: Numbers | None
+) -> list[Replicated]:
+    """The estimate from a question's own features alone, and then with the map if it can be."""
+    xp, weights = namespace(part, question), part.mode.layout.weights
+    kink = xp.where(question.is_event, interpolate(question.threshold, *lines.ranked), 0)
+    if proposed is not None and lines.fitted is not None:
+        kink = _sharpened(kink, lines.fitted[1], proposed, question)
+    single = (a.astype(np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
+    model, fitted = fit_model(*single)
+    own = average(weights, f - fitted)
+    if proposed is None or lines.fitted is None:
+        return [own]
+    # The same model with q's scores has mean zero under q, and takes from the proposals what it
+    # takes from the draws. Only the product of the two misfits is then left.
+    slopes, new_t, new_slopes = lines.fitted
+    rest = proposed - model.at(new_t, new_slopes)
+    both = part.bridge.correct(weights, f - fitted, f - model.at(lines.t, slopes), rest)
+    # Past the last draw on the line, only the proposals show how the model extrapolates.
+    outside = (rest - own.value[:, None].astype(rest.dtype)) * (_past_range(new_t, lines.t) != 0)
+    return [one.with_bias(unresolved=outside @ part.bridge.at_proposals) for one in (own, both)]
 
 
 def _sharpened(kink: Numbers, t: Numbers, proposed: Numbers, question: Question) -> Numbers:
