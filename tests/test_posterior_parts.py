@@ -5,11 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from dense import close
-from scipy import special, stats
+from scipy import signal, special, stats
 
 from jaxkint.posterior.bridge import bridge
 from jaxkint.posterior.features import shared_features
 from jaxkint.posterior.jumps import score_defect
+from jaxkint.posterior.modes import find_modes
 from jaxkint.posterior.stein import fit_model
 from jaxkint.posterior.transport.layer import normal_log_density
 from jaxkint.posterior.transport.start import Rotation, start_layer
@@ -42,21 +43,16 @@ def test_a_layer_agrees_with_automatic_differentiation(d, rng, double):
     np.testing.assert_allclose(found.push(found.pull(other)), other, atol=1e-2)
 
 
-def test_every_shared_feature_has_mean_zero():
-    nodes, weights = np.polynomial.hermite_e.hermegauss(96)
-    z = np.stack(np.meshgrid(nodes, nodes)).reshape(2, -1)
-    weights = np.outer(weights, weights).ravel() / (2 * np.pi)
-    # The kernels are centred on evenly spaced columns, which must not be the far nodes.
-    order = np.argsort(-weights)
-    rows = np.r_[np.resize(order[:400], 60_000), order]
-    weights = np.r_[np.zeros(60_000), weights[order]]
-    z = z[:, rows]
-    features, sizes = shared_features(z, -z, z, -z, weights)
-    assert sizes[-1] == len(features) - 1 > 100
-    central = (features**2 @ weights).round(6) == 1
-    np.testing.assert_allclose(np.median(abs(features[1:] @ weights)), 0, atol=1e-9)
-    np.testing.assert_allclose(features[1:27] @ weights, 0, atol=1e-9)
-    assert central[:27].all()
+def test_every_shared_feature_has_mean_zero(rng):
+    # Draws without weight serve as the kernels' centres, and a fine grid does the integrals.
+    nodes = np.linspace(-11, 11, 1501)
+    z = np.r_[rng.normal(size=50_000), nodes][None]
+    weights = np.r_[np.zeros(50_000), special.softmax(-(nodes**2) / 2 + np.sin(nodes))]
+    scores = np.cos(z) - z
+    features, sizes = shared_features(z, scores, z, scores, weights)
+    assert sizes[-1] == len(features) - 1 == 46
+    np.testing.assert_allclose(features**2 @ weights, 1)
+    np.testing.assert_allclose(features[1:] @ weights, 0, atol=1e-9)
 
 
 @pytest.mark.parametrize("kink", [0.0, -1.6])
@@ -143,3 +139,12 @@ def test_the_defect_of_the_scores(values, scores, least, most, rng):
 
     x = np.clip(rng.normal(size=(1, 2000)), -3.2, 3.2)
     assert least <= score_defect(x, values(x).sum(0), evaluate) <= most
+
+
+def test_a_chain_that_lingers_in_a_tail_has_one_mode(rng):
+    for _ in range(40):
+        steps = signal.lfilter([0.6], [1, -0.8], rng.normal(size=(1000, 3)), axis=0)
+        x = stats.t(6).ppf(stats.norm.cdf(steps))
+        assert find_modes(x, stats.t(6).logpdf(x).sum(1))[0] is None
+    x[:15] += 30
+    assert np.bincount(find_modes(x, stats.t(6).logpdf(x - 30 * (x > 20)).sum(1))[1]).min() == 15

@@ -16,7 +16,8 @@ _MIN_PURITY = 0.75
 _CANDIDATES, _REFINEMENTS = 8, 2
 # Between two modes the draws thin to this share of the lower peak: 4.5 deviations apart.
 _MAX_VALLEY = 0.17
-_VALLEY_BY_CHANCE = 0.01
+# Very many cuts are tried, and a chain's visit to a tail leaves a clump there.
+_VALLEY_BY_CHANCE = 1e-7
 # The draws that face a valley, this many on each side, lie lower than their side's median.
 _FACING = 4
 # The density falls away from the centre of a real mode, but not from a clump in a tail.
