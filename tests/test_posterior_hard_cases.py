@@ -201,3 +201,16 @@ def test_replicate_chains_under_jit_and_vmap(rng):
     np.testing.assert_allclose(evidence.value[:2], np.log(4), atol=5e-4)
     assert jk.Flag.MODES in evidence.status[2]
     assert jk.Flag.NOT_FINITE in evidence.status[3] and np.isnan(evidence.value[3])
+
+
+@pytest.mark.parametrize(("wide", "d", "stored"), [(True, 4, False), (False, 70, True)])
+def test_every_kind_of_fit_can_be_traced(wide, d, stored):
+    def analyse(x):
+        density = jax.vmap(normal)(x) if stored else normal
+        posterior = jk.from_draws(x, density, bounds=(-20, None))
+        ends = posterior.quantile(lambda p: p[:2], [0.1, 0.9])
+        return ends.value, posterior.log_evidence(0).stderr
+
+    with jax.enable_x64(wide):
+        ends, error = jax.eval_shape(analyse, jnp.zeros((1000, d)))
+        assert (ends.shape, error.shape, ends.dtype) == ((2, 2), (), jnp.zeros(()).dtype)
