@@ -113,7 +113,7 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
         return ModeFit(mode, bridge, directions, defect, weights), findings
 
     # The draws choose the points, so that replicate runs do not share one set's luck.
-    entropy = points[n // 2].astype(np.float32).view(np.uint32)
+    entropy = points[order[n // 2]].astype(np.float32).view(np.uint32)
     starts = seeds(entropy, (len(groups), REPLICATES))
     modes, findings = each(one, xp.arange(len(groups)), layouts, starts)
     log_shares, rough = _log_shares(modes, everyone, labels, draws.source.epsilon)
