@@ -20,6 +20,8 @@ _MIN_EVENTS = 8
 _WINDOW = 5.0
 # A slope that has settled is good to about this share, so that much of a step is left as error.
 _LEFT_BY_A_STEP, _MAX_STEPS = 0.1, 5
+# In ranges of the draws' values. Its fourth power, a variance's squared error, fits in float32.
+_MAX_PROPOSED = 1e9
 # Functions x points in one step, which keeps their features in the cache.
 _ENTRIES_AT_ONCE = 1 << 18
 
@@ -177,7 +179,7 @@ def answer(
         if new is not None:
             # The function may be undefined at a proposal, where the target then has no mass.
             new = ((new - median) / unit).astype(np.float32)
-            new = xp.where(xp.isfinite(new), new, 0)
+            new = xp.where(xp.isfinite(new), xp.clip(new, -_MAX_PROPOSED, _MAX_PROPOSED), 0)
         lines = None if plain else find_lines(fit, f, new is not None)
         ordered, levels = xp.nan_to_num((ordered - median) / unit), shares.cumsum(1) - shares / 2
         return ask(Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain))
