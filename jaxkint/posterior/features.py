@@ -18,7 +18,7 @@ _DRAWS_PER_FEATURE = 3
 _MAX_FEATURES, _MAX_FEATURES_WIDE, _WIDE = 1330, 600, 18
 # Features x draws: 240 MB.
 _MAX_ENTRIES = 30_000_000
-_MAX_DEGREE = 10
+_MAX_DEGREE, _MAX_LEADER_POWER = 10, 2
 _KNOTS = np.linspace(-2.5, 2.5, 6)
 _KERNELS, _MIN_KERNELS = 400, 20
 _MAX_NARROW_DIMENSION = 5
@@ -27,7 +27,7 @@ _SIZES = 4
 
 
 def shared_features(
-    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, weights: Numbers
+    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, leaders: Numbers, weights: Numbers
 ) -> tuple[Numbers, list[int]]:
     """The constant 1, then as many groups as the draws support; and the sizes to choose among.
 
@@ -37,12 +37,14 @@ def shared_features(
         Whitened points ``(d, n)`` and their scores.
     x, slopes
         Standardised points, and the score along a direction in which each coordinate grows.
+    leaders
+        Rows u for which u . z is a coordinate that shapes the law of the others, most first.
     """
     xp, n = namespace(z), z.shape[1]
     affordable = _MAX_FEATURES if len(z) <= _WIDE else _MAX_FEATURES_WIDE
     most = min(n // _DRAWS_PER_FEATURE, affordable, _MAX_ENTRIES // n)
     groups = [xp.ones((1, n), z.dtype)]
-    for group in _groups(z, g, x, slopes, lambda: most + 1 - sum(map(len, groups))):
+    for group in _groups(z, g, x, slopes, leaders, lambda: most + 1 - sum(map(len, groups))):
         groups.append(safe_divide(group, xp.sqrt(group**2 @ weights)[:, None]))
     ends = np.cumsum([len(group) for group in groups[1:]], dtype=int)
     chosen = np.unique(np.linspace(len(ends) - 1, 0, _SIZES, endpoint=False).astype(int))
@@ -50,7 +52,7 @@ def shared_features(
 
 
 def _groups(
-    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, room: Callable[[], int]
+    z: Numbers, g: Numbers, x: Numbers, slopes: Numbers, leaders: Numbers, room: Callable[[], int]
 ) -> Iterator[Numbers]:
     d, of_degree = len(z), _polynomials(z, g)
     degrees = iter(range(1, _MAX_DEGREE + 1))
@@ -66,13 +68,24 @@ def _groups(
             centres = z[:, ((np.arange(count) + offset) * z.shape[1] / count).astype(int)]
             yield _kernels(z, g, centres.T, squared_length)
 
+    def scaled(u: Numbers) -> Iterator[Numbers]:
+        # A scale parameter t multiplies the others' scores. These fields are not gradients.
+        t = u @ z
+        for power in range(1, _MAX_LEADER_POWER + 1):
+            if 1 < d <= room():
+                yield t ** (power - 1) * (t * g + power * u[:, None])
+
     yield from polynomials(1)
-    if d <= room() < d * (d + 1) // 2:
+    quadratic = d * (d + 1) // 2 <= room()
+    yield from polynomials(1)
+    yield from scaled(leaders[0])
+    if not quadratic and d <= room():
         yield x * slopes + 1
-    yield from polynomials(1)
     if d * len(_KNOTS) <= room():
         u = x - _KNOTS.astype(x.dtype)[:, None, None]
         yield (namespace(u).exp(-u * u / 2) * (slopes - u)).reshape(-1, z.shape[1])
+    for u in leaders[1:]:
+        yield from scaled(u)
     yield from polynomials(_MAX_DEGREE)
     yield from kernels(d, 0.25)
     if d <= _MAX_NARROW_DIMENSION:

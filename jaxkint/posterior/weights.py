@@ -13,12 +13,15 @@ from jaxkint.posterior.mode import Mode
 from jaxkint.posterior.smoothing import can_smooth, smooth
 from jaxkint.posterior.stein import Directions
 from jaxkint.posterior.transport.layer import normal_log_density
+from jaxkint.posterior.transport.start import leadership
 from jaxkint.posterior.transport.train import Rows
 from jaxkint.results.replicates import Replicated, average
 from jaxkint.weights.calibration import Weighting, calibrate
 
 EQUAL, SMOOTHED, CALIBRATED = range(3)
 _TYPICAL_AXES = 12
+# The coordinates that get features as scale parameters: most models have a noise and a group scale.
+_LEADERS = 2
 # An error this far below the plain average's counts as none, or one exact answer would decide.
 _NEGLIGIBLE_ERROR = 3e-3
 # The effective draws of lowest density that stand for the tail beyond them all: one at each end
@@ -61,7 +64,9 @@ def weigh(
         x, whiten = rows.points, whitener(rows.points, damped(equal, rows.points))
         g = solve_lower(whiten, rows.scores, transposed=True)
         slopes = directions.slopes(np.eye(d, dtype=x.dtype), rows.scores)
-        features, sizes = shared_features(whiten @ x, g, x, slopes, equal)
+        first = xp.argsort(-leadership(x, rows.scores, damped(equal, x)))[:_LEADERS]
+        leaders = solve_lower(whiten, np.eye(d, dtype=x.dtype))[first]
+        features, sizes = shared_features(whiten @ x, g, x, slopes, leaders, equal)
         if sizes:
             share = xp.minimum(min(2 * d, _MAX_OUTERMOST) / mode.count, _MAX_OUTERMOST_SHARE)
             ordered = xp.sort(mode.log_density)

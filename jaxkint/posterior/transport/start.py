@@ -94,7 +94,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     centre, scale = standardise(x, equal)
     u, g = (x - centre) / scale, None if scores is None else scores * scale
     weights, log_determinant = damped(equal, u), -xp.log(scale).sum()
-    order = xp.argsort(-_leadership(u, g, weights))
+    order = xp.argsort(-leadership(u, g, weights))
     order = xp.where(rotation == Rotation.GIVEN, np.arange(d), order)
     if d == 1 or not can_fit_matrix(d, n):
         return Affine(order, centre, scale, None, None, log_determinant)
@@ -118,7 +118,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     return choose(bare, Affine(order, centre, scale, eye, eye, log_determinant), turned)
 
 
-def _leadership(u: Numbers, g: Numbers | None, weights: Numbers) -> Numbers:
+def leadership(u: Numbers, g: Numbers | None, weights: Numbers) -> Numbers:
     """How much each coordinate shapes the law of the others, as the scale of a group does."""
     xp, d = namespace(u), len(u)
     if g is None:
