@@ -80,7 +80,7 @@ def model(name, dtype, count):
     spread = np.linspace(0, case.d - 1, COLUMNS - 4).astype(int)
     columns = np.unique(np.r_[spread, 1, 2, -2, -3] % case.d)
     with jax.enable_x64(dtype == "float64"), threadpool_limits(1):
-        draws = nuts(name, dtype, count).draws
+        draws = nuts(name, dtype, count)
         found = [one_run(name, case, chains, columns, seed) for seed, chains in enumerate(draws)]
     runs = {key: np.array([run[key] for run in found], float) for key in found[0]}
     ours, evidence = runs["ours"].swapaxes(0, 1), runs["evidence"].T

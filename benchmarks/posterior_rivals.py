@@ -18,11 +18,6 @@ def _quadratic_features(x, scores):
     ]
 
 
-def zero_variance(x, scores, values):
-    """Second-order zero-variance control variates, by least squares."""
-    return np.linalg.lstsq(_quadratic_features(x, scores), values)[0][0]
-
-
 def _stein_kernel(z, g, squared_length):
     """The operator Laplacian + g . grad, on both arguments of 1 / (1 + |x - y|^2 / length^2)."""
     d, squares, along = z.shape[1], np.sum(z * z, 1), np.sum(z * g, 1)
@@ -129,15 +124,8 @@ def _halves(x, values):
     return stats.multivariate_normal(x[:half].mean(0), np.cov(x[:half].T)), x[half:], values[half:]
 
 
-def bridge(x, values, log_density, evaluations, effective, rng):
-    """Bridge sampling against a Gaussian fitted to the other half of the draws."""
-    law, x, values = _halves(x, values)
-    new = law.rvs(evaluations, random_state=rng).reshape(evaluations, -1)
-    return _bridge(values - law.logpdf(x), log_density(new) - law.logpdf(new), effective / 2)
-
-
 def warp_bridge(x, values, log_density, evaluations, effective, rng):
-    """The same for the symmetrised density (Warp-III), which needs each draw's mirror image."""
+    """Bridge sampling for the symmetrised density (Warp-III), against a normal law."""
     law, x, values = _halves(x, values)
     step = -(-2 * len(x) // evaluations)
     x, values = x[::step], values[::step]

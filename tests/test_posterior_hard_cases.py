@@ -11,6 +11,7 @@ from scipy import special, stats
 from test_posterior_draws import LOG_ROOT_2PI, covers, log_gamma, normal
 
 import jaxkint as jk
+from jaxkint.posterior.cuts import has_stray_mode
 
 N = 2000
 
@@ -63,6 +64,15 @@ def test_a_mode_of_a_few_draws_is_flagged(d, visits, stored, rng):
         jk.from_draws(x, jax.vmap(two_modes)(x) if stored else two_modes, smooth=False)
 
 
+@pytest.mark.parametrize("weight", [0.004, 0.5])
+def test_a_small_mode_that_is_visited_often_is_flagged_only_if_starved(weight, rng):
+    def log_density(x):
+        return np.logaddexp(-(x[0] ** 2) / 2, np.log(weight) - (x[0] - 12) ** 2 / 2)
+
+    x = rng.normal(size=(1, 10_000)) + 12 * (rng.random(10_000) < 0.004)
+    assert has_stray_mode(x, x, log_density(x), log_density) == (weight == 0.5)
+
+
 @pytest.mark.parametrize("joined", [False, True])
 def test_chains_that_never_cross_are_flagged_and_still_reweighted(joined, rng):
     x = rng.normal(size=(4, 600, 1)) + np.array([6, 6, -6, 6])[:, None, None]
@@ -92,6 +102,7 @@ def test_events_that_are_always_or_never_seen_are_not_certain(gaussian):
     with pytest.warns(jk.AccuracyWarning, match="UNSEEN"):
         assert covers(gaussian.expect(lambda x: x > 4.2), stats.norm.sf(4.2))
     assert covers(gaussian.expect(gaussian.draws[:, 0] < 4.2), stats.norm.cdf(4.2))
+    assert gaussian.expect(lambda x: {"zero": 0 * x, "x": x}).ok
     assert gaussian.expect(lambda x: 2.5).stderr == 0
 
 

@@ -49,10 +49,31 @@ def test_every_shared_feature_has_mean_zero(rng):
     z = np.r_[rng.normal(size=50_000), nodes][None]
     weights = np.r_[np.zeros(50_000), special.softmax(-(nodes**2) / 2 + np.sin(nodes))]
     scores = np.cos(z) - z
-    features, sizes = shared_features(z, scores, z, scores, weights)
+    features, sizes = shared_features(z, scores, z, scores, np.ones((1, 1)), weights)
     assert sizes[-1] == len(features) - 1 == 46
     np.testing.assert_allclose(features**2 @ weights, 1)
     np.testing.assert_allclose(features[1:] @ weights, 0, atol=1e-9)
+
+
+def test_a_scale_parameter_gives_features_of_mean_zero(rng):
+    nodes, masses = np.polynomial.hermite_e.hermegauss(60)
+    t, e = (a.ravel() for a in np.meshgrid(nodes, nodes))
+    weights, turn = np.outer(masses, masses).ravel() / (2 * np.pi), np.array([[3, 4], [-4, 3]]) / 5
+    x, scores = (
+        np.stack([t, e * np.exp(t / 4)]),
+        np.stack([(e * e - 1) / 4 - t, -e / np.exp(t / 4)]),
+    )
+    z, g = turn @ x, turn @ scores
+    with_leader, without = (
+        shared_features(z, g, x, scores, leader * turn.T[:1], weights)[0][:10] for leader in (1, 0)
+    )
+    np.testing.assert_allclose(with_leader[1:] @ weights, 0, atol=1e-9)
+
+    def unexplained(features):
+        return np.linalg.lstsq((features * weights**0.5).T, x[1] * weights**0.5, rcond=1e-9)[0]
+
+    left = [(x[1] - unexplained(f) @ f) ** 2 @ weights for f in (with_leader, without)]
+    assert left[0] < left[1] / 10
 
 
 @pytest.mark.parametrize("kink", [0.0, -1.6])
@@ -139,6 +160,15 @@ def test_the_defect_of_the_scores(values, scores, least, most, rng):
 
     x = np.clip(rng.normal(size=(1, 2000)), -3.2, 3.2)
     assert least <= score_defect(x, values(x).sum(0), evaluate) <= most
+
+
+def test_rounding_in_one_corner_is_no_defect(rng):
+    def evaluate(x):
+        noise = 0.2 * (x[0] > 2.5) * rng.normal(size=x.shape[1])
+        return noise - (x**2).sum(0) / 2, -x
+
+    x = rng.normal(size=(12, 2000))
+    assert score_defect(x, evaluate(x)[0], evaluate) < 1e-4
 
 
 def test_a_chain_that_lingers_in_a_tail_has_one_mode(rng):

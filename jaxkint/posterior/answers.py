@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind, when
-from jaxkint.numerics import Numbers, interpolate, namespace, safe_divide, safe_sqrt
+from jaxkint.numerics import Numbers, interpolate, is_traced, namespace, safe_divide, safe_sqrt
 from jaxkint.posterior.estimators import Lines, Question, find_lines, plain_mean, posterior_mean
 from jaxkint.posterior.fit import Fit
 from jaxkint.results.replicates import Replicated
@@ -159,14 +159,12 @@ class Functions(NamedTuple):
 
 
 def answer(
-    ask: Callable[[Functions], Any],
-    fit: Fit,
-    values: Numbers,
-    proposed: Numbers | None,
-    plain: bool,
+    ask: Callable, fit: Fit, values: Numbers, proposed: Numbers | None, plain: bool, *rest: Numbers
 ) -> Any:
-    """What `ask` finds for each column of `values`, which is `proposed` at the proposals."""
-    fit, values, proposed = of_one_kind((fit._replace(proposals=None), values, proposed))
+    """``ask(functions, *rest)`` for the columns of `values`, or `proposed` at the proposals."""
+    given = (fit._replace(proposals=None), values, proposed, rest)
+    given = jax.lax.stop_gradient(given) if is_traced(given) else given
+    fit, values, proposed, rest = of_one_kind(given)
     xp, wide = namespace(values), fit.weights.dtype
 
     def some(f: Numbers, new: Numbers | None) -> Any:
@@ -182,7 +180,8 @@ def answer(
             new = xp.where(xp.isfinite(new), xp.clip(new, -_MAX_PROPOSED, _MAX_PROPOSED), 0)
         lines = None if plain else find_lines(fit, f, new is not None)
         ordered, levels = xp.nan_to_num((ordered - median) / unit), shares.cumsum(1) - shares / 2
-        return ask(Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain))
+        functions = Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain)
+        return ask(functions, *rest)
 
     size = -(-_ENTRIES_AT_ONCE // (len(values) + (0 if proposed is None else len(proposed))))
     with careful_arithmetic():

@@ -70,7 +70,7 @@ def check_mode(
 
     wall, (_, importance, at_new) = np.False_, mode.proposals
     if at_new is not None:
-        of_new = evaluated(importance / importance.mean(), at_new).reshape(at_new.shape)
+        of_new = evaluated(importance / importance.mean(), at_new.shape[1]).reshape(at_new.shape)
         wall = (misfit < _NEAR) & (xp.sum(of_new * ~(at_new > level - _NO_DENSITY)) >= _LOST_POINTS)
     short, sharp = _stops_short(mode, level, xp.maximum(1 - misfit / CLOSE, 0), false_alarm / 4)
 
@@ -80,9 +80,8 @@ def check_mode(
         by_scores, trusted = _z_from_scores(mode, directions), defect < _MAX_DEFECT
         z, tests = xp.concatenate([z * ~trusted, by_scores * trusted]), 2 * len(by_scores)
     worst = xp.nan_to_num(abs(z)).max()
-    mismatch, clear = (
-        worst > -special.ndtri(p / tests) for p in (false_alarm * 3 / 4, _BEYOND_DOUBT)
-    )
+    mismatch = worst > -special.ndtri(false_alarm * 3 / 4 / tests)
+    clear = worst > -special.ndtri(_BEYOND_DOUBT / tests)
 
     return Findings(
         unmixed,
@@ -125,9 +124,10 @@ def _stops_short(
     """
     xp, (placed, importance, at_new) = namespace(mode), mode.proposals
     x, new = some_axes(mode.draws.x), some_axes(placed.x)
-    worth = xp.where(placed.log_density < np.inf, belief, 0.0) * importance / importance.mean()
+    importance = importance / importance.mean()
+    worth = xp.where(placed.log_density < np.inf, belief, 0.0) * importance
     if at_new is not None:
-        new, importance = evaluated(new, at_new), evaluated(importance / importance.mean(), at_new)
+        new, importance = (evaluated(a, at_new.shape[1]) for a in (new, importance))
         worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - level, 0))).ravel() * importance
     count = xp.minimum(effective_size(xp.minimum(x * x, 9), mode.layout.weights).min(), mode.count)
     ordered, new = xp.sort(xp.concatenate([x, -x]), axis=1), xp.concatenate([new, -new])

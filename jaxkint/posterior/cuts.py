@@ -18,6 +18,8 @@ _APART, _LARGE_SHARE = 4.5, 0.05
 # deviations below the average or better. Then the density must dip by this much on the way.
 _GAP, _TYPICAL, _DIP = 3.0, 2.0, 2.0
 _STEPS_ACROSS = 16
+# A group that is entered this often shows its own luck in the error bar.
+_MANY_VISITS = 4
 _ENTRIES_AT_ONCE = 1 << 20
 
 
@@ -100,11 +102,27 @@ def has_stray_mode(
 
     widths, groups = in_chunks(widest, -(-_ENTRIES_AT_ONCE // n), values)
     row, stray = values[widths.argmax()], groups[widths.argmax()]
+    crossings = xp.sum(stray[1:] != stray[:-1])
     if evaluate is None:
-        return (widths.max() > _GAP) & (xp.sum(stray[1:] != stray[:-1]) <= 2)
+        return (widths.max() > _GAP) & (crossings <= 2)
     # From the group's best draw, along the regression of the points on this row, to the middle.
     start, centred = xp.where(stray, log_density, -np.inf).argmax(), row - row.mean()
     way = -centred[start] * (x @ centred) / (centred @ centred)
     steps = np.linspace(0, 1, _STEPS_ACROSS, dtype=x.dtype)
     along = xp.nan_to_num(evaluate(x[:, start, None] + way[:, None] * steps), nan=-np.inf)
-    return (widths.max() > _GAP) & (along.min() < xp.minimum(along[0], along[-1]) - _DIP)
+    apart = (widths.max() > _GAP) & (along.min() < xp.minimum(along[0], along[-1]) - _DIP)
+    return apart & ((crossings < 2 * _MANY_VISITS) | _may_be_starved(x, log_density, stray))
+
+
+def _may_be_starved(x: Numbers, log_density: Numbers, group: Numbers) -> Numbers:
+    """Whether the group's height and width could stand for several times its share of the draws."""
+    xp = namespace(x)
+
+    def log_mass_per_draw(members: Numbers) -> Numbers:
+        weights = members / members.sum()
+        variances = (x - (x @ weights)[:, None]) ** 2 @ weights
+        return log_density @ weights + xp.log(variances).sum() / 2 - xp.log(members.sum())
+
+    # Both the height and the width vary by about d / 2, for one draw.
+    noise = xp.sqrt(len(x) / group.sum())
+    return ~(log_mass_per_draw(group) - log_mass_per_draw(~group) + 3 * noise < 1)

@@ -14,7 +14,9 @@ _LINES, _POINTS = 16, 64
 # Lines run this share of their length past the draws at their ends.
 _OVERSHOOT = 0.25
 # Over a step this short, in lengths of the line, whatever is left unexplained is rounding.
-_TINY_STEP, _TINY_STEPS = 1e-5, 4
+_TINY_STEP, _TINY_STEPS = 1e-5, 32
+# This far below the draws' log density, a defect has no weight.
+_DEPTH = 5.0
 
 
 def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Numbers:
@@ -29,7 +31,7 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
     start = x[:, xp.concatenate([axes.argmin(1), others])]
     way = x[:, xp.concatenate([axes.argmax(1), others + n // 2])] - start
     grid = np.linspace(-_OVERSHOOT, 1 + _OVERSHOOT, _POINTS)
-    twins = np.linspace(_POINTS // 4, 3 * _POINTS // 4, _TINY_STEPS).astype(int)
+    twins = np.linspace(0, _POINTS - 1, _TINY_STEPS).astype(int)
     places = np.r_[grid, grid[twins] + _TINY_STEP].astype(x.dtype)
     values, scores = evaluate((start[..., None] + way[..., None] * places).reshape(d, -1))
     values = xp.nan_to_num(values, nan=-1e30, neginf=-1e30).reshape(_LINES, -1)
@@ -38,8 +40,9 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
 
     level = xp.median(log_density) - 2 * log_density.std()
     tiny = values[:, _POINTS:] - values[:, twins] - _TINY_STEP * slopes[:, twins]
-    # A few of those steps may cross a jump themselves.
-    rounding = 4 * xp.sort(xp.where(values[:, twins] > level, abs(tiny), 0).ravel())[-_TINY_STEPS]
+    # Each line has its own, as an ill-conditioned model is far noisier in some places.
+    counted = xp.minimum(values[:, _POINTS:], values[:, twins]) > level - _DEPTH
+    rounding = 4 * xp.where(counted, abs(tiny), 0).max(1, keepdims=True)
     values, slopes = values[:, :_POINTS], slopes[:, :_POINTS] * (grid[1] - grid[0])
     # The trapezoid rule errs by less than the slopes' second difference, even at a kink.
     bends = xp.pad(abs(xp.diff(slopes, 2)), ((0, 0), (1, 1)), "edge")

@@ -129,7 +129,7 @@ class Mode(NamedTuple):
     def _barred(self, placed: Placed, importance: Numbers, at_new: Numbers) -> Numbers:
         """After divergences: the new points past the last draw, on the side with the most mass."""
         xp, x = namespace(self, at_new), self.draws.x
-        new, importance = (evaluated(a, at_new) for a in (placed.x, importance))
+        new, importance = (evaluated(a, at_new.shape[1]) for a in (placed.x, importance))
         past = xp.concatenate([new < x.min(1, keepdims=True), new > x.max(1, keepdims=True)])
         worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - self.level_and_misfit[0], 0))).ravel()
         return self.diverged & past[(past @ (worth * importance)).argmax()].reshape(REPLICATES, -1)
@@ -149,9 +149,9 @@ class Mode(NamedTuple):
         return z_scores(series, self.layout.weights, REPLICATES * sets.var(1, ddof=1))
 
 
-def evaluated(of_proposals: Numbers, at_new: Numbers) -> Numbers:
-    """Along the last axis, the entries of those proposals that have density values."""
-    sets = of_proposals.reshape(*of_proposals.shape[:-1], REPLICATES, -1)[..., : at_new.shape[1]]
+def evaluated(of_proposals: Numbers, count: int) -> Numbers:
+    """Along the last axis, the entries of the first `count` of each set, which have values."""
+    sets = of_proposals.reshape(*of_proposals.shape[:-1], REPLICATES, -1)[..., :count]
     return sets.reshape(*of_proposals.shape[:-1], -1)
 
 
@@ -215,9 +215,8 @@ def propose(
     placed = _place(maps, x, halves(width * z), Map.draw, scored)
     if evaluate is None:
         return Proposals(placed, importance, None)
-    chosen = np.arange(len(importance)).reshape(REPLICATES, -1)[:, : sizes[1]]
-    values = evaluate(placed.x[:, chosen.ravel()])[0].reshape(chosen.shape)
-    log_q = placed.log_density[chosen]
+    values = evaluate(evaluated(placed.x, sizes[1]))[0].reshape(REPLICATES, -1)
+    log_q = evaluated(placed.log_density, sizes[1]).reshape(REPLICATES, -1)
     # A point that was lost to overflow has no density, but shows no wall either.
     return Proposals(placed, importance, xp.where(log_q < np.inf, values - log_q, -1e3))
 

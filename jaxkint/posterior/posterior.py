@@ -99,12 +99,11 @@ class Posterior(eqx.Module):
                 real, imaginary = (mean(*jax.tree.map(part, (values, proposed))) for part in parts)
                 error = namespace(real).hypot(real.stderr, imaginary.stderr)
                 return Answer(real.value + 1j * imaginary.value, error, real.code | imaginary.code)
-            found = self._ask(Functions.mean, values, proposed)
-            unseen = flag_if((values == 0).all(), Flag.UNSEEN)
+            found = answer(Functions.mean, self.fit, values, proposed, self.equally_weighted)
             change = mean_change(self.fit, values) if is_traced(values) else 0
-            return Answer(found.value + change, found.stderr, found.code | unseen)
+            return found._replace(value=found.value + change)
 
-        return self._estimate(mean, fn, ())
+        return self._estimate(mean, fn, (), if_zero=Flag.UNSEEN)
 
     def quantile(self, fn: Any, q: Any) -> Estimate:
         """Posterior quantiles of `fn`, elementwise. The axes of `q`, if any, come first."""
@@ -114,7 +113,9 @@ class Posterior(eqx.Module):
 
         def quantiles(values: Numbers, proposed: Numbers | None) -> Answer:
             flat = levels.ravel()
-            found = self._ask(Functions.quantiles, values, proposed, flat)
+            found = answer(
+                Functions.quantiles, self.fit, values, proposed, self.equally_weighted, flat
+            )
             if is_traced((values, flat)):
                 change = quantile_change(self.fit, values, proposed, flat, found.value)
                 found = found._replace(value=found.value + change)
@@ -194,13 +195,9 @@ class Posterior(eqx.Module):
         Status(code, self.status.details).warn()
         return table.assign(ok=code == 0)
 
-    def _ask(self, ask: Callable, values: Numbers, proposed: Numbers | None, *rest: Any) -> Answer:
-        given = (self.fit._replace(proposals=None), values, proposed, rest)
-        given = jax.lax.stop_gradient(given) if is_traced(given) else given
-        fit, values, proposed, rest = of_one_kind(given)
-        return answer(lambda f: ask(f, *rest), fit, values, proposed, self.equally_weighted)
-
-    def _estimate(self, apply: Callable, fn: Any, leading: tuple[int, ...]) -> Estimate:
+    def _estimate(
+        self, apply: Callable, fn: Any, leading: tuple[int, ...], if_zero: Flag = Flag(0)
+    ) -> Estimate:
         n, computed = self.weights.shape[-1], callable(fn)
         values = map_over_rows(fn, self.draws, self.source.labels, "fn") if computed else fn
         values = check_values(values, n, "fn", computed=computed)
@@ -220,7 +217,8 @@ class Posterior(eqx.Module):
         value, stderr, code = apply_to_leaves(
             one, values, *([] if proposed is None else [proposed])
         )
-        status = Status(code, self.status.details)
+        zero = sum((leaf != 0).any() * 1 for leaf in jax.tree.leaves(values)) == 0
+        status = Status(code | flag_if(zero, if_zero), self.status.details)
         status.warn()
         return Estimate(value, stderr, status, REPLICATES - 1)
 
