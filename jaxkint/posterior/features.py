@@ -84,9 +84,9 @@ def _groups(
     if d * len(_KNOTS) <= room():
         u = x - _KNOTS.astype(x.dtype)[:, None, None]
         yield (namespace(u).exp(-u * u / 2) * (slopes - u)).reshape(-1, z.shape[1])
+    yield from polynomials(_MAX_DEGREE)
     for u in leaders[1:]:
         yield from scaled(u)
-    yield from polynomials(_MAX_DEGREE)
     yield from kernels(d, 0.25)
     if d <= _MAX_NARROW_DIMENSION:
         yield from kernels(d / 6, 0.75)
