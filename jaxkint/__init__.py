@@ -5,7 +5,7 @@ from jaxkint.integrals.quadrature import Quadrature, integrate, quadrature
 from jaxkint.integrals.shift import region_risk, shift_weights
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radial, Rectangular
 from jaxkint.posterior.comparison import compare
-from jaxkint.posterior.entries import from_draws, from_model, from_numpyro
+from jaxkint.posterior.entries import from_draws, from_model, from_numpyro, from_pymc
 from jaxkint.posterior.posterior import Posterior
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.status import AccuracyWarning, Flag, Status
@@ -50,6 +50,7 @@ __all__ = [
     "from_draws",
     "from_model",
     "from_numpyro",
+    "from_pymc",
     "integrate",
     "kernel_sum",
     "loo_density",

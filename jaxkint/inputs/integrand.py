@@ -1,6 +1,5 @@
 """The values of a user's function at the points, whether it came as a function or as values."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,11 +8,13 @@ import numpy as np
 
 from jaxkint.inputs.numbers import as_numbers, require_finite
 from jaxkint.inputs.sample import Sample
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, is_traced, namespace
 
 # Points this many spreads from zero would lose two digits of their spread in float32.
 _FAR_FROM_ORIGIN = 100
 _ROWS_FOR_SPREAD = 255
+# Rounding by this share of the spread is a noise that the error bar still shows.
+_MAX_ROUNDING = 0.02
 #: What a function that needs concrete numbers raises when JAX traces it.
 NOT_JAX = (jax.errors.JAXTypeError, jax.errors.TracerIntegerConversionError)
 
@@ -70,12 +71,19 @@ def map_over_points(function: Callable, sample: Sample, what: str) -> Any:
 def map_over_rows(function: Callable, rows: Any, labels: tuple, what: str) -> Any:
     """`function` at each row of a pytree. `labels` name the columns, if it was a DataFrame."""
     narrow = jax.dtypes.canonicalize_dtype(float)
+
+    def kept(value: Numbers) -> Numbers:
+        # Outside the call, only NumPy can hold on to the digits of a wider type.
+        if value.dtype != np.float64 or narrow == np.float64:
+            return value
+        return value.astype(narrow) if is_traced(value) else np.asarray(value)
+
+    def run(rows: Any) -> Any:
+        values = jax.vmap(lambda row: call_on_point(function, row, labels))(jax.device_put(rows))
+        return jax.tree.map(kept, values)
+
     try:
-        with precision_for(rows):
-            values = jax.vmap(lambda row: call_on_point(function, row, labels))(
-                jax.device_put(rows)
-            )
-            return jax.tree.map(lambda v: v.astype(narrow) if v.dtype == float else v, values)
+        return in_enough_precision(run, rows)
     except NOT_JAX as error:
         raise TypeError(
             f"{what} must be written with jax.numpy, without NumPy, math or Python's `if` on "
@@ -93,18 +101,36 @@ def call_on_point(function: Callable, point: Any, labels: tuple) -> Any:
         return function(dict(zip(labels, point, strict=True)))
 
 
-def precision_for(rows: Any) -> contextlib.AbstractContextManager:
-    """Float64 for a while, if JAX's float32 would round away what separates these rows."""
-    for leaf in jax.tree.leaves(rows):
-        if (
-            isinstance(leaf, np.ndarray)
-            and leaf.dtype == float
-            and leaf.size
-            and jax.dtypes.canonicalize_dtype(float) == np.float32
-        ):
-            low, high = np.quantile(
-                leaf[:: -(-len(leaf) // _ROWS_FOR_SPREAD)], [0.25, 0.75], axis=0
-            )
-            if np.any((np.abs(low) > _FAR_FROM_ORIGIN * (high - low)) & (high > low)):
-                return jax.enable_x64(True)
-    return contextlib.nullcontext()
+def in_enough_precision(run: Callable[[Any], Any], rows: Any) -> Any:
+    """``run(rows)``, in float64 if JAX's float32 would round away what separates the rows."""
+    distance = 0.0
+    if jax.dtypes.canonicalize_dtype(float) == np.float32:
+        distance = max(map(_distance_from_origin, jax.tree.leaves(rows)), default=0.0)
+    if distance <= _FAR_FROM_ORIGIN:
+        return run(rows)
+    try:
+        with jax.enable_x64(True):
+            return run(rows)
+    except TypeError as error:
+        if isinstance(error, NOT_JAX):
+            raise
+        # A scan or a cond with float32 constants of its own runs only in float32.
+        found = run(rows)
+        if distance * np.finfo(np.float32).eps > _MAX_ROUNDING:
+            raise ValueError(
+                f"The points lie {distance:.0e} of their spreads from zero, which float32 cannot "
+                "resolve, and the function does not run in float64. Remove its float32 constants, "
+                "or centre the points."
+            ) from error
+        return found
+
+
+def _distance_from_origin(leaf: Any) -> float:
+    """In spreads, for the furthest column of known float64 rows."""
+    if not (isinstance(leaf, np.ndarray) and leaf.dtype == float and leaf.size and leaf.ndim):
+        return 0.0
+    # Chains may come first, so the longer of two leading axes counts the rows.
+    rows = leaf.swapaxes(0, 1) if leaf.ndim > 1 and len(leaf) < min(leaf.shape[1], 30) else leaf
+    with np.errstate(all="ignore"):
+        low, high = np.quantile(rows[:: -(-len(rows) // _ROWS_FOR_SPREAD)], [0.25, 0.75], axis=0)
+        return float(np.max(np.abs(low) / (high - low), where=high > low, initial=0))

@@ -12,13 +12,17 @@ from jaxkint.numerics import Numbers, is_traced, namespace
 
 
 def read_bounds(bounds: Any, form: Form, what: str = "bounds") -> tuple[Numbers, Numbers]:
-    """``(lower, upper)`` as two vectors of length d. ``None`` is an infinite side."""
+    """``(lower, upper)``, or a dict of such pairs, as two vectors. ``None`` is no bound."""
     if bounds is None:
         bounds = (None, None)
+    if isinstance(bounds, Mapping) and all(
+        isinstance(pair, list | tuple | np.ndarray) and len(pair) == 2 for pair in bounds.values()
+    ):
+        bounds = [{name: pair[side] for name, pair in bounds.items()} for side in (0, 1)]
     if isinstance(bounds, Mapping | str) or not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(
-            f"{what} must be a pair (lower, upper), each a number or one number an axis; "
-            f"got {bounds!r}."
+            f"{what} must be a pair (lower, upper), each a number or one number an axis, or a "
+            f"dict of such pairs by name; got {bounds!r}."
         )
     lower, upper = (
         _per_axis(side, form, f"the {name} side of {what}", default)

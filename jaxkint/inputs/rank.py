@@ -33,8 +33,10 @@ def is_flat(sample: Sample, frame: Frame, what: str = "x") -> Numbers:
     rows = xp.concatenate([xp.ones_like(standard[:, :1]), standard], axis=1)
     rows = rows / abs(rows).max(axis=1, keepdims=True)
     _, spreads, directions = xp.linalg.svd(xp.linalg.qr(rows, mode="r"))
-    rounding = np.finfo(points.dtype).eps * (abs(frame.origin) / frame.unit).max()
-    tolerance = xp.minimum(_ROUNDINGS * (np.finfo(frame.dtype).eps + rounding), _MAX_FLAT_SPREAD)
+    # Each direction feels the rounding of those columns that it draws on.
+    far = abs(directions[: len(spreads), 1:]) @ (abs(frame.origin) / frame.unit)
+    rounding = np.finfo(frame.dtype).eps + np.finfo(points.dtype).eps * far
+    tolerance = xp.minimum(_ROUNDINGS * rounding, _MAX_FLAT_SPREAD)
     flat = spreads < tolerance * spreads[0]
     if is_traced(flat) or not flat.any():
         return flat.any()

@@ -1,7 +1,7 @@
 """A sample in any of the forms that users hold, as one checked (n, d) array."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -126,7 +126,7 @@ def read_sample(data: Any, what: str = "x", *, like: Form | None = None) -> Samp
     if like is not None and like.labels and (is_table(data) or isinstance(data, Mapping)):
         data = _select_like(data, what, like)
     if isinstance(data, Mapping):
-        points, form = _read_mapping(data, what)
+        points, form = _flatten(dict(data), what, lambda node: not isinstance(node, dict))
     else:
         array = as_numbers(data, what)
         if array.ndim not in (1, 2):
@@ -143,6 +143,13 @@ def read_sample(data: Any, what: str = "x", *, like: Form | None = None) -> Samp
         raise ValueError(
             f"{what} has {points.shape[1]} columns but the sample has {len(like.columns)}."
         )
+    require_finite(points, what, form.columns)
+    return Sample(points, form)
+
+
+def read_tree(tree: Any, what: str) -> Sample:
+    """Any pytree of arrays with n rows, each of any shape."""
+    points, form = _flatten(tree, what)
     require_finite(points, what, form.columns)
     return Sample(points, form)
 
@@ -171,10 +178,8 @@ def _select_like(data: Any, what: str, like: Form) -> Any:
     return namespace(*columns).concatenate(columns, axis=1)
 
 
-def _read_mapping(data: Mapping, what: str) -> tuple[Numbers, Form]:
-    paths, structure = jax.tree.flatten_with_path(
-        dict(data), is_leaf=lambda node: not isinstance(node, dict)
-    )
+def _flatten(data: Any, what: str, is_leaf: Callable | None = None) -> tuple[Numbers, Form]:
+    paths, structure = jax.tree.flatten_with_path(data, is_leaf=is_leaf)
     labels = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
     leaves = [
         as_numbers(leaf, f"{what}[{label!r}]")
@@ -185,5 +190,6 @@ def _read_mapping(data: Mapping, what: str) -> tuple[Numbers, Form]:
         raise ValueError(f"The entries of {what} must share their first axis; got {lengths}.")
     columns = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in leaves]
     shapes = tuple(leaf.shape[1:] for leaf in leaves)
-    form = Form(structure, shapes, tuple(labels), reordered=list(data) != sorted(data))
+    reordered = isinstance(data, dict) and list(data) != sorted(data)
+    form = Form(structure, shapes, tuple(labels) if any(labels) else (), reordered=reordered)
     return namespace(*columns).concatenate(columns, axis=1), form

@@ -59,7 +59,7 @@ class Functions(NamedTuple):
     ordered: Numbers
     levels: Numbers
     lines: Lines | None
-    #: Whether to use equal weights and nothing else.
+    #: Whether to use the plain average and nothing else.
     plain: bool
 
     def mean(self) -> Answer:
@@ -73,20 +73,28 @@ class Functions(NamedTuple):
         if self.at_proposals is not None:
             low = xp.minimum(low, self.at_proposals.min(1))
             high = xp.maximum(high, self.at_proposals.max(1))
-        events = (f != 0).sum(1)
-        code = flag_if(((events > 0) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
-        code = code | flag_if(has_heavy_tail(self.ordered), Flag.HEAVY_TAIL)
+        rows, weights = self.fit.layout
+        terms = f[:, rows] * weights
+        # Counted as the number of equally weighted draws that they are worth.
+        events = safe_divide(((terms != 0) @ weights) ** 2, (terms != 0) @ weights**2) + 0.5
+        code = flag_if(((events > 1) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
+        code = code | flag_if(
+            has_heavy_tail(xp.sort(terms, axis=1) * self.fit.size), Flag.HEAVY_TAIL
+        )
         value = self.median + self.unit * xp.clip(found.value, low, high)
         return Answer(value, self.unit * found.stderr, code)
 
-    def standard_deviation(self, mean: Numbers) -> Numbers:
+    def standard_deviation(self, mean: Numbers) -> Answer:
         """About the given means."""
         xp, centre = namespace(self.at_draws), ((mean - self.median) / self.unit)[:, None]
         squares = jax.tree.map(
             lambda f: (f - centre.astype(f.dtype)) ** 2, (self.at_draws, self.at_proposals)
         )
         found = self._average(Question(squares[0], squares[1], np.False_, 0 * mean, np.False_))
-        return self.unit * safe_sqrt(xp.maximum(found.value, 0))
+        variance = xp.maximum(found.value, 0)
+        stderr = safe_divide(found.stderr, safe_sqrt(4 * variance + found.stderr))
+        code = xp.zeros(len(variance), np.int32)
+        return Answer(self.unit * safe_sqrt(variance), self.unit * stderr, code)
 
     def quantiles(self, levels: Numbers) -> Answer:
         """Shape ``(k, levels)``. They increase with the level."""
@@ -96,7 +104,7 @@ class Functions(NamedTuple):
 
     def _quantile(self, level: Numbers) -> Answer:
         """The secant method on the probability below. Its error over the density is Woodruff's."""
-        xp, n = namespace(self.at_draws), self.at_draws.shape[1]
+        xp, n = namespace(self.at_draws), self.fit.size
         inner = xp.minimum(level, 1 - level)
         window = xp.maximum(xp.minimum(_WINDOW * safe_sqrt(inner / n), inner / 2), 4 / n)
         around = xp.stack([self._weighted_quantile(level + window * k / 2) for k in range(-2, 3)])
@@ -164,22 +172,31 @@ def answer(
     """``ask(functions, *rest)`` for the columns of `values`, or `proposed` at the proposals."""
     given = (fit._replace(proposals=None), values, proposed, rest)
     given = jax.lax.stop_gradient(given) if is_traced(given) else given
-    fit, values, proposed, rest = of_one_kind(given)
+    return (_answer if namespace(given := of_one_kind(given)) is np else _traced)(
+        ask, plain, *given
+    )
+
+
+def _answer(
+    ask: Callable, plain: bool, fit: Fit, values: Numbers, proposed: Numbers | None, rest: tuple
+) -> Any:
     xp, wide = namespace(values), fit.weights.dtype
 
     def some(f: Numbers, new: Numbers | None) -> Any:
         order = f.argsort(1)
         ordered = xp.take_along_axis(f, order, 1).astype(wide)
-        median = ordered[:, len(fit.weights) // 2, None]
+        shares = fit.weights[order]
+        levels = shares.cumsum(1) - shares / 2
+        median = xp.take_along_axis(ordered, (levels + shares / 2 >= 0.5).argmax(1)[:, None], 1)
         unit = abs(ordered[:, [0, -1]] - median).max(1, keepdims=True)
         unit = xp.where(unit > 0, unit, 1)
-        f, shares = xp.nan_to_num((f - median) / unit), fit.weights[order]
+        f = xp.nan_to_num((f - median) / unit)
         if new is not None:
             # The function may be undefined at a proposal, where the target then has no mass.
             new = ((new - median) / unit).astype(np.float32)
             new = xp.where(xp.isfinite(new), xp.clip(new, -_MAX_PROPOSED, _MAX_PROPOSED), 0)
         lines = None if plain else find_lines(fit, f, new is not None)
-        ordered, levels = xp.nan_to_num((ordered - median) / unit), shares.cumsum(1) - shares / 2
+        ordered = xp.nan_to_num((ordered - median) / unit)
         functions = Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain)
         return ask(functions, *rest)
 
@@ -187,3 +204,7 @@ def answer(
     with careful_arithmetic():
         rows = jax.tree.map(xp.transpose, (values, proposed))
         return in_chunks(some, size, *rows, label="answers")
+
+
+# Under vmap or grad without jit, its loops would otherwise be compiled anew in every call.
+_traced = jax.jit(_answer, static_argnums=(0, 1))

@@ -9,9 +9,9 @@ from jaxkint.results.replicates import BLOCKS
 
 # Longer series are averaged in runs first, which keeps the variance of their mean.
 _MAX_SERIES = 4096
-_MAX_WALKERS = 1024
-# Rows are interleaved walkers if they agree this well at some lag, and this badly at lag one.
-_SAME_WALKER, _OTHER_WALKER = 0.6, 0.3
+# Interleaved walkers hide their correlation from the first lags. It shows in a series this short,
+# as a variance this many times larger.
+_COARSE_SERIES, _HIDDEN = 128, 1.5
 
 
 class Layout(NamedTuple):
@@ -42,13 +42,20 @@ def variance_of_mean(series: Numbers, weights: Numbers) -> Numbers:
 
     It sums the autocovariances over Geyer's initial positive sequence.
     """
-    xp, n = namespace(series), series.shape[1]
-    terms, run = (series - (series @ weights)[:, None]) * weights, -(-n // _MAX_SERIES)
+    xp, terms = namespace(series), (series - (series @ weights)[:, None]) * weights
+    fine = xp.maximum(_geyer(terms, _MAX_SERIES), (terms**2).sum(1))
+    coarse = _geyer(terms, _COARSE_SERIES)
+    hidden = safe_divide(coarse, fine).mean()
+    return xp.where(hidden > _HIDDEN, xp.maximum(coarse, hidden * fine), fine)
+
+
+def _geyer(terms: Numbers, longest: int) -> Numbers:
+    xp, n = namespace(terms), terms.shape[1]
+    run = -(-n // longest)
     pairs = n // run // 2
     covariance = _autocovariance(terms[:, : 2 * pairs * run].reshape(-1, 2 * pairs, run).sum(2))
     sums = covariance[:, 0::2] + covariance[:, 1::2]
-    variance = 2 * (sums * xp.cumprod(sums > 0, axis=1)).sum(1) - covariance[:, 0]
-    return xp.maximum(variance * n / run, (terms**2).sum(1))
+    return (2 * (sums * xp.cumprod(sums > 0, axis=1)).sum(1) - covariance[:, 0]) * n / run
 
 
 def effective_size(series: Numbers, weights: Numbers) -> Numbers:
@@ -65,15 +72,3 @@ def z_scores(series: Numbers, weights: Numbers, other_variance: Numbers = 0.0) -
     # Hall's cubic transformation removes the first effect of skewness on a t statistic.
     a = safe_divide((squares * centred) @ weights * error, 3 * (squares @ weights) ** 2)
     return t + a * t**2 + a**2 * t**3 / 3 + a / 2
-
-
-def chain_order(points: np.ndarray) -> np.ndarray:
-    """The rows walker by walker, if they came step by step, as an ensemble's flat chain does."""
-    n, some = len(points), points[: _MAX_SERIES * 4, :8].T.astype(float)
-    covariance = _autocovariance(some)
-    correlation = safe_divide(covariance, covariance[:, :1]).mean(0)
-    if correlation[1] < _OTHER_WALKER:
-        for walkers in range(2, min(_MAX_WALKERS, some.shape[1] // 8) + 1):
-            if correlation[walkers] > _SAME_WALKER:
-                return np.argsort(np.arange(n) % walkers, kind="stable")
-    return np.arange(n)

@@ -1,5 +1,6 @@
 """Do the draws belong to the density? Every method assumes so, and would be confidently wrong."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _NEAR = 0.5
 # Stein's identities are a fair test while the scores' defect is below its resolution.
 _MAX_DEFECT = 3e-3
 _AXES_AT_ONCE = 64
+# This share of the draws is too many for chance, if it lies where the density has no mass.
+_LOW_SHARE = 0.02
 # This many new points must have no density, and this many draws make the edge of the sample.
 _LOST_POINTS, _EDGE_DRAWS = 8, 16
 # Users write minus infinity, NaN or a huge negative number for no density.
@@ -83,16 +86,26 @@ def check_mode(
     mismatch = worst > -special.ndtri(false_alarm * 3 / 4 / tests)
     clear = worst > -special.ndtri(_BEYOND_DOUBT / tests)
 
+    stranded = _lie_too_low(mode, bridge)
+
     return Findings(
         unmixed,
         flipped,
         testable & wall,
         testable & short & sharp,
         testable & short & ~sharp,
-        testable & mismatch,
-        testable & clear,
+        testable & mismatch | stranded,
+        testable & clear | stranded,
         _has_other_modes(mode, directions, evaluate, searched),
     )
+
+
+def _lie_too_low(mode: Mode, bridge: Bridge) -> Numbers:
+    """Whether many draws have so little density that the whole of their box could not hold them."""
+    xp, x = namespace(mode), mode.draws.x
+    log_volume = xp.log((x.max(1) - x.min(1))[:, None] * mode.target.scale).sum()
+    low = xp.quantile(mode.log_density, _LOW_SHARE)
+    return low + log_volume - bridge.log_mass.value < math.log(_LOW_SHARE * _BEYOND_DOUBT)
 
 
 def _z_from_scores(mode: Mode, directions: Directions) -> Numbers:

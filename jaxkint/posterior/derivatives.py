@@ -2,7 +2,8 @@
 
 The estimators choose and fit, which is no help in a derivative. So each answer takes the
 derivative of a fixed weighted sum: a mean's is the mean of the function's, and a quantile's is
-the mean of the function's among the points at that quantile.
+the mean of the function's among the points at that quantile. The weights change too, after
+`Posterior.reweight`.
 """
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkint.numerics import Numbers, matmul, safe_divide
-from jaxkint.posterior.fit import Fit
+from jaxkint.posterior.fit import Fit, Ratio
 
 # A quantile's derivative is a local linear fit over about this share of the nearer tail.
 _TAIL_SHARE = 0.5
@@ -24,17 +25,21 @@ def _change(values: Array) -> Array:
 
 def mean_change(fit: Fit, values: Array) -> Array:
     """Zero, with the derivative of the mean of each column of `values`."""
-    return matmul(jnp.asarray(fit.weights), _change(values))
+    return _change(matmul(jnp.asarray(fit.weights), jnp.where(jnp.isfinite(values), values, 0)))
 
 
 def quantile_change(
     fit: Fit, values: Array, proposed: Array | None, levels: Numbers, found: Numbers
 ) -> Array:
     """The same for the quantiles `found`, of shape ``(k, levels)``."""
-    weights, fixed = jnp.asarray(fit.weights), jax.lax.stop_gradient(values)
-    middle = jax.lax.stop_gradient(levels)
+    moving = _change(jnp.asarray(fit.weights))
+    fit, fixed, middle = jax.lax.stop_gradient((fit._replace(proposals=None), values, levels))
+    weights, order = jnp.asarray(fit.weights), jnp.argsort(fixed, axis=0)
     reach = _TAIL_SHARE * jnp.minimum(middle, 1 - middle)
-    low, high = (jnp.quantile(fixed, middle + sign * reach, axis=0) for sign in (-1, 1))
+    ranked = weights[order].cumsum(0), jnp.take_along_axis(fixed, order, axis=0)
+    low, high = (
+        jax.vmap(jnp.interp, (None, 1, 1), 1)(middle + s * reach, *ranked) for s in (-1, 1)
+    )
     if proposed is not None:
         # The bridge's identity moves most of the draws' weight onto the many proposals.
         modes = fit.modes
@@ -45,8 +50,10 @@ def quantile_change(
             .at[modes.mode.layout.rows]
             .add(shares * modes.mode.layout.weights - moved)
         )
-        kept = jnp.where(fit.trusted, kept, weights)
-        weights = jnp.concatenate([kept, (shares * modes.bridge.at_proposals).ravel()])
+        ratio = fit.ratio or Ratio(1, 1, 0, 0)
+        kept = jnp.where(fit.trusted, kept * ratio.at_draws, weights)
+        new = (shares * modes.bridge.at_proposals).ravel() * ratio.at_proposals
+        weights = jnp.concatenate([kept, new])
         values = jnp.concatenate([values, proposed])
 
     def one(quantile: Array, width: Array) -> Array:
@@ -57,5 +64,6 @@ def quantile_change(
         local = jnp.where(width > 0, safe_divide(s2 - s1 * u, s0 * s2 - s1**2), safe_divide(1, s0))
         return (kernel * local * _change(values)).sum(0)
 
-    of_level = safe_divide((high - low).T, 2 * reach) * _change(jnp.asarray(levels))
+    below = jnp.einsum("n,nkl->kl", moving, fixed[..., None] <= found)
+    of_level = safe_divide((high - low).T, 2 * reach) * (_change(jnp.asarray(levels)) - below)
     return jax.vmap(one, out_axes=1)(found.T, high - low) + of_level

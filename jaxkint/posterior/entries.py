@@ -1,11 +1,11 @@
 """The functions that make a `Posterior`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxkint.posterior.posterior import Posterior, build_posterior
 from jaxkint.posterior.sources.arrays import read_arrays
-from jaxkint.posterior.sources.models import read_run, read_samples
+from jaxkint.posterior.sources.pymc import read_pymc
 
 
 def from_numpyro(
@@ -25,6 +25,8 @@ def from_numpyro(
     smooth, calibrate
         As for `from_draws`.
     """
+    from jaxkint.posterior.sources.runs import read_run
+
     draws = read_run(mcmc, model_args, model_kwargs)
     return build_posterior(draws, smooth=smooth, calibrate=calibrate)
 
@@ -44,18 +46,47 @@ def from_model(
     ----------
     samples
         The constrained draws of every latent site: a dict as from ``mcmc.get_samples()``, with or
-        without a chain axis; a list of such dicts, one a chain; or ArviZ data.
+        without a chain axis; a list of such dicts, one a chain; ArviZ data; or what
+        `Posterior.to_xarray` gave.
     model_args, model_kwargs
         The arguments that the model was fitted with, its observations included.
     smooth, calibrate
         As for `from_draws`.
     """
+    from jaxkint.posterior.sources.runs import read_samples
+
     draws = read_samples(model, samples, model_args, model_kwargs)
     return build_posterior(draws, smooth=smooth, calibrate=calibrate)
 
 
+def from_pymc(
+    idata: Any, model: Any = None, *, smooth: bool = True, calibrate: bool = True
+) -> Posterior:
+    """The posterior of a PyMC model, through PyMC's own translation of it to JAX.
+
+    Parameters
+    ----------
+    idata
+        What ``pm.sample`` returned, with any of its samplers; or what `Posterior.to_xarray` gave.
+    model
+        By default, the model of the enclosing ``with`` block. It must hold the data that it was
+        fitted to, and have no discrete free variable.
+    smooth, calibrate
+        As for `from_draws`.
+    """
+    return build_posterior(read_pymc(idata, model), smooth=smooth, calibrate=calibrate)
+
+
 def from_draws(
-    draws: Any, log_density: Any, *, bounds: Any = None, smooth: bool = True, calibrate: bool = True
+    draws: Any,
+    log_density: Any,
+    *,
+    scores: Any = None,
+    log_weights: Any = None,
+    axes: Sequence[str] | None = None,
+    bounds: Any = None,
+    smooth: bool = True,
+    calibrate: bool = True,
 ) -> Posterior:
     """The posterior of draws from any sampler.
 
@@ -65,14 +96,22 @@ def from_draws(
     Parameters
     ----------
     draws
-        In the sampler's order: ``(n,)``, ``(n, d)``, a DataFrame or a dict of arrays. Several
-        chains may be a list of these, or an array ``(chains, steps, d)`` or ``(steps, chains, d)``.
+        In the sampler's order: an array, any pytree of arrays, a DataFrame or xarray data.
+        Several chains may be a list of these, or have an axis of their own.
     log_density
-        A function of one draw, or its stored values, shaped like the draws. It must be the
-        density of the draws as given, Jacobian included. A JAX function is also differentiated,
-        which gives the largest gains.
+        A function of one draw, in JAX or NumPy; or its stored values, laid out as the draws are.
+        It must be the density of the draws as given, Jacobian included.
+    scores
+        Its gradients, which give the largest gains: a function of one draw, or stored in the form
+        of the draws. A JAX density needs none.
+    log_weights
+        The draws' own, up to a constant, as from nested sampling, SMC or importance sampling.
+    axes
+        The leading axes: ``("draw",)``, ``("chain", "draw")`` or ``("draw", "chain")``. Needed
+        only where the density suits two readings of the shapes.
     bounds
-        ``(lower, upper)``, as for `integrate`, if the density is confined to a box.
+        ``(lower, upper)`` as for `integrate`, or a dict of such pairs by name, if the density is
+        confined to a box.
     smooth
         False turns kernel smoothing off.
     calibrate
@@ -86,5 +125,7 @@ def from_draws(
     >>> round(float(posterior.expect(lambda t: t**2).value), 4)
     1.0
     """
-    draws = read_arrays(draws, log_density, bounds)
+    draws = read_arrays(
+        draws, log_density, scores=scores, log_weights=log_weights, axes=axes, bounds=bounds
+    )
     return build_posterior(draws, smooth=smooth, calibrate=calibrate)

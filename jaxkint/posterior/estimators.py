@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxkint.loops import each, stack, take, when
 from jaxkint.numerics import Numbers, interpolate, namespace
-from jaxkint.posterior.fit import Fit, ModeFit
+from jaxkint.posterior.fit import Fit, ModeFit, Ratio
 from jaxkint.posterior.mode import Mode
 from jaxkint.posterior.stein import Directions, fit_model
 from jaxkint.results.replicates import Replicated, average, combine
@@ -40,6 +40,8 @@ class Question(NamedTuple):
     threshold: Numbers
     #: Whether the step is known to lie at the threshold, and not just between two draws.
     located: Numbers
+    #: The value between the step's two sides, if that is not the threshold.
+    between: Numbers | None = None
 
 
 def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
@@ -61,26 +63,43 @@ def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
 
 
 def plain_mean(fit: Fit, question: Question) -> Replicated:
-    """The average with equal weights."""
+    """The average with equal weights, or with the draws' own."""
     found = average(fit.layout.weights, question.at_draws[:, fit.layout.rows])
     return found.with_bias(unresolved=question.is_event * _RESOLUTION * fit.layout.weights.max())
 
 
 def posterior_mean(fit: Fit, lines: Lines | None, question: Question) -> Replicated:
     """The best mean of each function: within each mode, and then over the modes."""
-    xp, proposed = namespace(fit, question), question.at_proposals
+    xp, fallback, centre = namespace(fit, question), plain_mean(fit, question), 0
+    if fit.ratio is not None:
+        # Centred so that an error in the ratio's own mean has no effect, to first order.
+        centre = question.at_draws @ fit.weights
+        question = _times_ratio(question, centre[:, None], fit.ratio)
+    proposed = question.at_proposals
     if proposed is not None:
         proposed = proposed.reshape(len(proposed), len(fit.log_shares.value), -1).swapaxes(0, 1)
 
-    def best(plain: Replicated) -> Replicated:
+    def best(_: Replicated) -> Replicated:
         means = each(lambda *own: _mode_mean(question, *own), fit.modes, lines, proposed)
         shares = xp.exp(fit.log_shares.value)[:, None]
         total = means.weighted_sum(shares)
         unsure = Replicated(0 * shares, fit.log_shares.errors[:, None])
         of_shares = unsure.weighted_sum(shares * (means.value - total.value))
-        return stack([total, of_shares]).weighted_sum(xp.ones_like(shares, shape=(2, 1)))
+        found = stack([total, of_shares]).weighted_sum(xp.ones_like(shares, shape=(2, 1)))
+        return found._replace(value=centre + found.value)
 
-    return when(fit.trusted, best, plain_mean(fit, question))
+    return when(fit.trusted, best, fallback)
+
+
+def _times_ratio(question: Question, centre: Numbers, ratio: Ratio) -> Question:
+    new = question.at_proposals
+    return question._replace(
+        at_draws=(question.at_draws - centre) * ratio.at_draws,
+        at_proposals=None
+        if new is None
+        else ((new - centre) * ratio.at_proposals).astype(new.dtype),
+        between=0 * question.threshold,
+    )
 
 
 def _mode_mean(
@@ -155,7 +174,8 @@ def _with_own_features(
 
 def _sharpened(kink: Numbers, t: Numbers, proposed: Numbers, question: Question) -> Numbers:
     """The proposals are denser than the draws, so they place an event's edge better."""
-    xp, above = namespace(kink, proposed), proposed > question.threshold[:, None]
+    between = question.threshold if question.between is None else question.between
+    xp, above = namespace(kink, proposed), proposed > between[:, None]
     last, first = xp.where(above, -np.inf, t).max(1), xp.where(above, t, np.inf).min(1)
     clean = question.is_event & ~question.located & (last < first) & xp.isfinite(first - last)
     return xp.where(clean, (last + first) / 2, kink)

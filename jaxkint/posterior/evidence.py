@@ -1,10 +1,17 @@
 """The log evidence: the sum of the modes' masses."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
+from jaxkint.loops import careful_arithmetic, each, of_one_kind
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.bridge import Bridge
-from jaxkint.posterior.mode import Mode
+from jaxkint.posterior.mode import Mode, propose
+from jaxkint.posterior.partition import Partition
+from jaxkint.posterior.sobol import seeds
+from jaxkint.posterior.sources.draws import Source
 from jaxkint.results.replicates import REPLICATES, Replicated
 
 DEFAULT_EVALUATIONS = 4096
@@ -16,6 +23,45 @@ _ROUGH_ERROR, _MAX_ROUGH_SHARE = 0.5, 0.1
 def set_size(points: int, modes: int) -> int:
     """The size of each set of new points, for no more than this many in all."""
     return points // (REPLICATES * modes)
+
+
+def log_mass(
+    modes: Mode,
+    bridges: Bridge,
+    partition: Partition | None,
+    source: Source,
+    key: Any,
+    evaluations: int,
+) -> tuple[Replicated, Numbers]:
+    """The total and whether it is rough: from `bridges`, unless other points are asked for."""
+    count, density = len(modes.count), source.density
+    if not isinstance(evaluations, int | np.integer) or (
+        evaluations != 0 and evaluations < REPLICATES * count
+    ):
+        raise ValueError(
+            f"evaluations must be 0, or a whole number from {REPLICATES * count}; "
+            f"got {evaluations!r}."
+        )
+    modes, bridges, partition, entropy = of_one_kind((modes, bridges, partition, _entropy(key)))
+
+    def fresh(mode: Mode, seeds: Numbers) -> Bridge:
+        if not evaluations or density is None:
+            return mode.bridge(mode.proposals._replace(at_new=None))
+        evaluate = mode.target.function(partition, density)
+        sizes = (set_size(int(evaluations), count),) * 2
+        return mode.bridge(propose(mode.maps, mode.draws.x, evaluate, seeds, sizes, scored=False))
+
+    with careful_arithmetic():
+        if density is not None and (key is not None or evaluations != DEFAULT_EVALUATIONS):
+            bridges = each(fresh, modes, seeds(entropy, (count, REPLICATES)))
+        return mode_masses(modes, bridges, source.epsilon)[1:]
+
+
+def _entropy(key: Any) -> Numbers:
+    """A key of any kind as a vector of 32-bit numbers."""
+    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    return namespace(key).ravel(0 if key is None else key).astype(np.uint32)
 
 
 def mode_masses(

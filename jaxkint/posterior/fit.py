@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkint.loops import choose, each, of_one_kind, stack
+from jaxkint.loops import choose, each, of_one_kind, stack, take
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.bridge import Bridge
-from jaxkint.posterior.chains import Layout, chain_order, lay_out
+from jaxkint.posterior.chains import Layout, lay_out
 from jaxkint.posterior.checks import FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER, Findings, check_mode
 from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, mode_masses, set_size
 from jaxkint.posterior.gaussian import can_fit_matrix
-from jaxkint.posterior.jumps import score_defect
+from jaxkint.posterior.importance import exchangeable_order, judge_weights, normalised, resampled
+from jaxkint.posterior.jumps import score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate
 from jaxkint.posterior.modes import find_modes
 from jaxkint.posterior.partition import Partition
@@ -42,6 +43,16 @@ class ModeFit(NamedTuple):
     weights: Weights
 
 
+class Ratio(NamedTuple):
+    """What a posterior was reweighted by, scaled to a mean of one."""
+
+    at_draws: Numbers
+    at_proposals: Numbers | None
+    #: The log of its mean before that, and the error of this log.
+    log_mass: Numbers
+    stderr: Numbers
+
+
 class Fit(NamedTuple):
     """A posterior as arrays."""
 
@@ -50,29 +61,48 @@ class Fit(NamedTuple):
     partition: Partition | None
     #: The log of each mode's share.
     log_shares: Replicated
-    #: The proposals in the user's form, mode after mode.
+    #: The proposals in the user's form, mode after mode; ``None`` if they are of no use.
     proposals: Any
-    #: Every draw, for the plain average.
+    #: Every draw with its own weight, for the plain average.
     layout: Layout
     #: False where nothing but the plain average holds.
     trusted: Numbers
     weights: Numbers
+    ratio: Ratio | None = None
+
+    @property
+    def plain_weights(self) -> Numbers:
+        """Shape ``(n,)``: those of the plain average."""
+        return _scatter(*self.layout, len(self.weights))
+
+    @property
+    def size(self) -> Numbers:
+        """The number of equally weighted draws that the plain average is worth."""
+        return 1 / (self.layout.weights @ self.layout.weights)
 
 
 def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, Status]:
     """The fit, and the flags that every answer carries."""
-    arrays = of_one_kind((draws.points, draws.log_density, draws.scores))
+    arrays = of_one_kind((draws.points, draws.log_density, draws.scores, draws.run.log_weights))
     searched = namespace(arrays) is np
-    points, values, scores = arrays if searched else jax.lax.stop_gradient(arrays)
-    xp, (n, d), density = namespace(points), points.shape, draws.source.density
-    order, partition, labels = np.arange(n), None, np.zeros(n, int)
-    if searched:
-        order = chain_order(points)
-        if draws.can_reweight:
-            partition, labels = find_modes(points, values)
-    groups = [order[labels[order] == k] for k in range(labels.max() + 1)]
+    *arrays, log_weights = arrays if searched else jax.lax.stop_gradient(arrays)
+    xp, (n, d), density = namespace(arrays), draws.points.shape, draws.source.density
+    even = everyone = jax.tree.map(xp.asarray, lay_out(np.arange(n), n))
+    picked, weighing = xp.arange(n), Status(np.int32(0))
+    if log_weights is not None:
+        # Each draw is repeated as its weight asks. The fit then sees a chain that lingers.
+        given = normalised(log_weights)[0]
+        order, weighing = exchangeable_order(given), judge_weights(given)
+        picked = order[resampled(given[order], n)]
+        everyone = Layout(order[even.rows], given[order[even.rows]] * (even.weights > 0))
+        arrays = take(arrays, picked)
+    points, values, scores = arrays
+    partition, labels = None, np.zeros(n, int)
+    if searched and draws.can_reweight:
+        partition, labels = find_modes(points, values)
+    groups = [np.flatnonzero(labels == k) for k in range(labels.max() + 1)]
     layouts = stack([lay_out(rows, max(map(len, groups))) for rows in groups])
-    layouts, everyone = jax.tree.map(xp.asarray, (layouts, lay_out(order, n)))
+    layouts = jax.tree.map(xp.asarray, layouts)
 
     scalars = max(d, sum(np.size(leaf) for leaf in jax.tree.leaves(draws.sites)) // n)
     free = set_size(min(_MAX_PROPOSALS, _MAX_PROPOSED_ENTRIES // scalars), len(groups))
@@ -95,9 +125,13 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
 
         mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
         bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
-        if rows.scores is not None and evaluate is not None:
+        if rows.scores is not None:
             directions = find_directions(rows.points, rows.scores, layout.weights)
-            defect = score_defect(rows.points, rows.log_density, evaluate) + draws.source.epsilon
+            defect = draws.source.epsilon + (
+                stored_score_defect(*rows)
+                if draws.scored is None
+                else score_defect(x, log_density, target.function(partition, draws.scored))
+            )
         findings = check_mode(
             mode,
             bridge,
@@ -110,22 +144,24 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
         )
         directions = directions if calibrate else None
         weights = weigh(mode, rows, directions, defect, smooth)
+        mode = mode._replace(layout=layout._replace(rows=picked[layout.rows]))
         return ModeFit(mode, bridge, directions, defect, weights), findings
 
     # The draws choose the points, so that replicate runs do not share one set's luck.
-    entropy = points[order[n // 2]].astype(np.float32).view(np.uint32)
+    entropy = points[n // 2].astype(np.float32).view(np.uint32)
     starts = seeds(entropy, (len(groups), REPLICATES))
     modes, findings = each(one, xp.arange(len(groups)), layouts, starts)
-    log_shares, rough = _log_shares(modes, everyone, labels, draws.source.epsilon)
+    log_shares, rough = _log_shares(modes, even, labels, draws.source.epsilon)
 
-    stuck = len(groups) > 1 and is_stuck(labels[order], draws.chains)
+    stuck = len(groups) > 1 and is_stuck(labels, draws.run.chains)
     status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough)
     shares = xp.exp(log_shares.value)[:, None] * modes.weights.best
-    weights = _scatter(layouts.rows.ravel(), shares.ravel(), n)
+    weights = _scatter(modes.mode.layout.rows.ravel(), shares.ravel(), n)
     proposed = each(lambda mode: mode.target.points(mode.proposals.placed.x), modes.mode)
     proposals = draws.constrain(proposed.reshape(-1, d))
-    weights = xp.where(trusted, weights, 1 / n)
-    return Fit(modes, partition, log_shares, proposals, everyone, trusted, weights), status
+    weights = xp.where(trusted, weights, _scatter(everyone.rows, everyone.weights, n))
+    fit = Fit(modes, partition, log_shares, proposals, everyone, trusted, weights)
+    return fit, status | weighing
 
 
 def _scatter(rows: Numbers, values: Numbers, n: int) -> Numbers:
@@ -147,13 +183,15 @@ def _log_shares(
     )
     by_count = Replicated(xp.log(counts.value), counts.errors / counts.value[:, None])
     errors = [xp.sum((xp.exp(a.value) * a.stderr) ** 2) for a in (by_count, by_mass)]
+    # Interleaved walkers that never cross give every block the same counts.
+    errors[0] = xp.maximum(errors[0], counts.value @ (1 - counts.value) / len(labels))
     use_counts = ~(errors[0] > errors[1]) & (rough | by_count.agrees_with(by_mass).all())
     return choose(use_counts, by_count, by_mass), rough & ~use_counts
 
 
 def unconstrained_draws(fit: Fit) -> np.ndarray:
-    """Shape ``(n, d)``: the draws in the coordinates that were fitted."""
+    """Shape ``(n, d)``: the draws in the coordinates that were fitted; NaN if they were not."""
     modes = jax.tree.map(np.asarray, fit.modes.mode)
-    points = np.empty((len(fit.weights), modes.draws.x.shape[1]))
+    points = np.full((len(fit.weights), modes.draws.x.shape[1]), np.nan)
     points[modes.layout.rows] = each(lambda mode: mode.target.points(mode.draws.x), modes)
     return points

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxkint.loops import in_chunks
 from jaxkint.numerics import Numbers, namespace
 
 _LINES, _POINTS = 16, 64
@@ -17,6 +18,8 @@ _OVERSHOOT = 0.25
 _TINY_STEP, _TINY_STEPS = 1e-5, 32
 # This far below the draws' log density, a defect has no weight.
 _DEPTH = 5.0
+# Without a function, this many draws are each compared with a near one.
+_PAIRS, _PAIRS_AT_ONCE = 4096, 512
 
 
 def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Numbers:
@@ -38,7 +41,7 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
     slopes = (scores.reshape(d, _LINES, -1) * way[..., None]).sum(0)
     slopes = xp.where((values > -1e30) & xp.isfinite(slopes), slopes, 0)
 
-    level = xp.median(log_density) - 2 * log_density.std()
+    level = _low_level(log_density)
     tiny = values[:, _POINTS:] - values[:, twins] - _TINY_STEP * slopes[:, twins]
     # Each line has its own, as an ill-conditioned model is far noisier in some places.
     counted = xp.minimum(values[:, _POINTS:], values[:, twins]) > level - _DEPTH
@@ -50,3 +53,29 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
     excess = xp.clip(gaps - (bends[:, 1:] + bends[:, :-1]) / 2 - rounding, 0, 1)
     height = xp.exp(xp.minimum(xp.maximum(values[:, 1:], values[:, :-1]) - level, 0))
     return (excess * height).sum(1).max()
+
+
+def stored_score_defect(x: Numbers, values: Numbers, scores: Numbers) -> Numbers:
+    """The same from the draws alone. It sees a jump only where some are close on both sides."""
+    xp, step = namespace(x), -(-len(values) // _PAIRS)
+    x, values, scores = (a[..., ::step] for a in (x, values, scores))
+    single = x.astype(np.float32)
+    squares, along = (single * single).sum(0), x.sum(0)
+
+    def nearest(some: Numbers) -> Numbers:
+        # Only those further along one direction, so that some pair spans every gap.
+        distances = squares - 2 * single[:, some].T @ single
+        return xp.where(along > along[some, None], distances, np.inf).argmin(1)
+
+    other = in_chunks(nearest, _PAIRS_AT_ONCE, xp.arange(len(values)))
+    way, turn = x[:, other] - x, scores[:, other] - scores
+    gaps = abs(values[other] - values - (way * (scores + turn / 2)).sum(0))
+    # A smooth density bends by less than this. Stored values may also have been printed short.
+    length = xp.linalg.norm(way, axis=0)
+    allowed = length * (length + xp.linalg.norm(turn, axis=0)) + 8 * xp.quantile(gaps, 0.9)
+    height = xp.exp(xp.minimum(xp.maximum(values[other], values) - _low_level(values), 0))
+    return (xp.clip(gaps - allowed, 0, 1) * height).max()
+
+
+def _low_level(log_density: Numbers) -> Numbers:
+    return namespace(log_density).median(log_density) - 2 * log_density.std()

@@ -1,7 +1,7 @@
 """The object that users query."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -11,18 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.inputs.integrand import check_values, map_over_rows
+from jaxkint.inputs.integrand import check_values
 from jaxkint.inputs.numbers import as_numbers
-from jaxkint.loops import careful_arithmetic, each, of_one_kind
+from jaxkint.loops import careful_arithmetic, of_one_kind
 from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.posterior.answers import Answer, Functions, answer
 from jaxkint.posterior.derivatives import mean_change, quantile_change
-from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, mode_masses, set_size
+from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, log_mass
 from jaxkint.posterior.fit import Fit, fit_posterior
-from jaxkint.posterior.mode import Mode, propose
-from jaxkint.posterior.sobol import seeds
-from jaxkint.posterior.sources.draws import Draws, Source
-from jaxkint.posterior.summary import summary_table
+from jaxkint.posterior.importance import resampled
+from jaxkint.posterior.jacobians import stray_jacobian
+from jaxkint.posterior.questions import at_draws, at_proposals
+from jaxkint.posterior.reweighting import reweighted
+from jaxkint.posterior.sources.draws import Draws, Run, Source, read_log_weights
+from jaxkint.posterior.storage import as_tree
+from jaxkint.posterior.summary import named_leaves, summary_table, top_level
 from jaxkint.posterior.weights import CALIBRATED, SMOOTHED
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.replicates import REPLICATES
@@ -31,18 +34,20 @@ from jaxkint.results.status import Flag, Status, flag_if, spoil_invalid
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
 
 class Posterior(eqx.Module):
     """Posterior draws, and what makes their answers more accurate than their averages.
 
-    Build one with `from_numpyro`, `from_model` or `from_draws`. It is a pytree of arrays.
+    Build one with `from_numpyro`, `from_pymc`, `from_model` or `from_draws`. It is a pytree of
+    arrays, and pickles, to pass between processes. To keep one, use `to_xarray`.
 
     Attributes
     ----------
     draws
-        A pytree of arrays with n rows, chain after chain. For a numpyro model, the constrained
-        and the deterministic sites.
+        A pytree of arrays with n rows, chain after chain. For a model, the constrained and the
+        deterministic sites.
     status
         The flags that every answer carries.
     """
@@ -50,8 +55,9 @@ class Posterior(eqx.Module):
     draws: Any
     status: Status
     fit: Fit
+    run: Run
     source: Source = eqx.field(static=True)
-    equally_weighted: bool = eqx.field(static=True, default=False)
+    uncorrected: bool = eqx.field(static=True, default=False)
 
     @property
     def weights(self) -> Numbers:
@@ -62,6 +68,11 @@ class Posterior(eqx.Module):
         return self.fit.weights
 
     @property
+    def chains(self) -> tuple[int, ...]:
+        """The number of draws in each chain."""
+        return self.run.chains
+
+    @property
     def stages(self) -> tuple[str, ...]:
         """Those of ``"modes"``, ``"smoothing"`` and ``"calibration"`` that shaped the weights."""
         used = np.asarray(self.fit.modes.weights.stage)
@@ -70,8 +81,8 @@ class Posterior(eqx.Module):
             "smoothing": SMOOTHED in used,
             "calibration": CALIBRATED in used,
         }
-        reweighted = np.any(self.fit.trusted) and not self.equally_weighted
-        return tuple(name for name, ran in stages.items() if ran and reweighted)
+        corrected = np.any(self.fit.trusted) and not self.uncorrected
+        return tuple(name for name, ran in stages.items() if ran and corrected)
 
     @property
     def ok(self) -> Array:
@@ -80,17 +91,16 @@ class Posterior(eqx.Module):
 
     @property
     def plain(self) -> "Posterior":
-        """The same draws with equal weights and no corrections, to compare with."""
-        equal = 0 * self.weights + 1 / self.weights.shape[-1]
-        return dataclasses.replace(
-            self, fit=self.fit._replace(weights=equal), equally_weighted=True
-        )
+        """The same draws with no corrections, to compare with: equal weights, or their own."""
+        fit = self.fit._replace(weights=self.fit.plain_weights, proposals=None)
+        return dataclasses.replace(self, fit=fit, uncorrected=True)
 
     def expect(self, fn: Any) -> Estimate:
-        """The posterior mean of `fn`: a JAX function of one draw, or its n values.
+        """The posterior mean of `fn`: a JAX function of one draw, or its values.
 
         The function may return an array or a pytree. It gains more than its values do, as it can
-        also be evaluated at new points. This runs under ``jit``, ``vmap`` and ``grad``.
+        also be evaluated at new points. Values have n rows, or an axis each for the chains and the
+        draws. This runs under ``jit``, ``vmap`` and ``grad``.
         """
 
         def mean(values: Numbers, proposed: Numbers | None) -> Answer:
@@ -99,8 +109,8 @@ class Posterior(eqx.Module):
                 real, imaginary = (mean(*jax.tree.map(part, (values, proposed))) for part in parts)
                 error = namespace(real).hypot(real.stderr, imaginary.stderr)
                 return Answer(real.value + 1j * imaginary.value, error, real.code | imaginary.code)
-            found = answer(Functions.mean, self.fit, values, proposed, self.equally_weighted)
-            change = mean_change(self.fit, values) if is_traced(values) else 0
+            found = answer(Functions.mean, self.fit, values, proposed, self.uncorrected)
+            change = mean_change(self.fit, values) if is_traced((values, self.weights)) else 0
             return found._replace(value=found.value + change)
 
         return self._estimate(mean, fn, (), if_zero=Flag.UNSEEN)
@@ -112,11 +122,11 @@ class Posterior(eqx.Module):
             raise ValueError(f"q must lie between 0 and 1, as in 0.95; got {q!r}.")
 
         def quantiles(values: Numbers, proposed: Numbers | None) -> Answer:
+            if values.dtype.kind == "c":
+                raise TypeError("fn is complex, and has no quantiles. Ask for its two parts.")
             flat = levels.ravel()
-            found = answer(
-                Functions.quantiles, self.fit, values, proposed, self.equally_weighted, flat
-            )
-            if is_traced((values, flat)):
+            found = answer(Functions.quantiles, self.fit, values, proposed, self.uncorrected, flat)
+            if is_traced((values, flat, self.weights)):
                 change = quantile_change(self.fit, values, proposed, flat, found.value)
                 found = found._replace(value=found.value + change)
             return jax.tree.map(lambda a: a.T, found)
@@ -135,75 +145,152 @@ class Posterior(eqx.Module):
             At most how many new density values to use. With 0, or when only stored values were
             given, the estimate rests on the values at the draws alone.
         """
-        count, density = len(self.fit.log_shares.value), self.source.density
-        if not isinstance(evaluations, int | np.integer) or (
-            evaluations != 0 and evaluations < REPLICATES * count
-        ):
-            raise ValueError(
-                f"evaluations must be 0, or a whole number from {REPLICATES * count}; "
-                f"got {evaluations!r}."
-            )
-        modes, partition, entropy = of_one_kind((self.fit.modes, self.fit.partition, _entropy(key)))
+        if self.source.no_evidence:
+            raise ValueError(self.source.no_evidence)
+        evidence = self._evidence(key, evaluations)
+        evidence.status.warn()
+        return evidence
 
-        def fresh(mode: Mode, seeds: Numbers) -> Any:
-            if not evaluations or density is None:
-                return mode.bridge(mode.proposals._replace(at_new=None))
-            evaluate = mode.target.function(partition, density)
-            sizes = (set_size(int(evaluations), count),) * 2
-            return mode.bridge(
-                propose(mode.maps, mode.draws.x, evaluate, seeds, sizes, scored=False)
-            )
+    def reweight(self, log_ratio: Any) -> "Posterior":
+        """The posterior whose density is this one's times ``exp(log_ratio)``, without a new run.
 
+        Its `log_evidence` includes the ratio. It is flagged ``HEAVY_WEIGHTS`` if a few draws carry
+        the ratio. This runs under ``jit``, ``vmap`` and ``grad``.
+
+        Parameters
+        ----------
+        log_ratio
+            A JAX function of one draw, or its values, which gain less. For another prior, the new
+            log prior less the old; to leave an observation out, minus its log likelihood.
+
+        Examples
+        --------
+        >>> import jax, jaxkint as jk
+        >>> x = jax.random.normal(jax.random.key(0), (1000,))
+        >>> shifted = jk.from_draws(x, lambda t: -t**2 / 2).reweight(lambda t: t / 2)
+        >>> f"{shifted.expect(lambda t: t).value:.3f}"
+        '0.500'
+        """
+        given = at_draws(log_ratio, self.draws, self.source, self.run, "log_ratio")
+        new = at_proposals(log_ratio, self.fit.proposals, self.source, given)
+        values = as_numbers(given, "log_ratio")
+        values = values[:, 0] if values.shape[1:] == (1,) else values
+        read_log_weights(values, self.weights.shape[-1], "log_ratio")
+        bare = self.fit._replace(proposals=None)
         with careful_arithmetic():
-            bridges = modes.bridge
-            if density is not None and (key is not None or evaluations != DEFAULT_EVALUATIONS):
-                bridges = each(fresh, modes.mode, seeds(entropy, (count, REPLICATES)))
-            _, total, rough = mode_masses(modes.mode, bridges, self.source.epsilon)
-        code = self.status.code | flag_if(rough, Flag.ROUGH_MASS)
-        code = code | sum(int(flag) for flag, _ in self.source.evidence_faults)
-        status = Status(code, self.status.details + self.source.evidence_faults)
+            bare, values, new = of_one_kind((bare, values, None if new is None else new.ravel()))
+            fit, status = reweighted(bare, values, new, self.uncorrected)
+        fit = fit._replace(proposals=None if new is None else self.fit.proposals)
+        before = 0 if self.run.log_ratio is None else self.run.log_ratio
+        run = dataclasses.replace(self.run, log_ratio=before + values.astype(fit.weights.dtype))
         status.warn()
-        value, stderr = (spoil_invalid(a, code) for a in (total.value, total.stderr))
-        return Estimate(value, stderr, status, REPLICATES - 1)
+        return dataclasses.replace(self, fit=fit, run=run, status=self.status | status)
 
-    def resample(self, key: Array, n: int) -> Any:
-        """`n` equally weighted draws, in the form of `draws`, by systematic resampling."""
+    def resample(self, key: Any, n: int) -> Any:
+        """`n` equally weighted draws, in the form of `draws`. `key` is a JAX key or an integer."""
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n must be a positive whole number; got {n!r}.")
-        offset, shuffle = jax.random.split(key)
-        edges = jnp.asarray(self.weights.cumsum())
-        rows = jnp.searchsorted(
-            edges, (jnp.arange(n) + 1 - jax.random.uniform(offset)) / n * edges[-1]
-        )
-        rows = jax.random.permutation(shuffle, jnp.minimum(rows, len(edges) - 1))
+        is_seed = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
+        offset, shuffle = jax.random.split(jax.random.key(key) if is_seed else key)
+        weights, offset = of_one_kind((self.weights, 1 - jax.random.uniform(offset)))
+        rows = jax.random.permutation(shuffle, resampled(weights, n, offset))
         return jax.tree.map(lambda a: (jnp.asarray(a) if is_traced(rows) else a)[rows], self.draws)
 
-    def summary(
-        self, sites: str | Sequence[str] | None = None, *, prob: float = 0.9
-    ) -> "pd.DataFrame":
-        """A row for each scalar, of every site or of the named `sites`.
+    def summary(self, sites: Any = None, *, prob: float = 0.9) -> "pd.DataFrame":
+        """A row for each scalar, of every site or of the given `sites`.
 
-        The columns are ``mean`` and its ``stderr``; ``sd``; the median and the ends of the
-        central interval that holds `prob`; ``plain_mean`` and ``plain_stderr``; and ``ok``.
+        Parameters
+        ----------
+        sites
+            A site's name; a dict from new names to functions of one draw, or to their values; a
+            function that returns such a dict; or a list of these.
+        prob
+            The mass of the central interval.
+
+        Returns
+        -------
+        ``mean`` and its ``stderr``; ``sd``; the interval's ends and the median; ``plain_mean`` and
+        ``plain_stderr``; the error bars of ``sd`` and of the quantiles; the plain average's
+        effective sample size ``ess``, and split ``r_hat``; and ``ok``.
         """
-        draws, proposals = (
-            dict(zip(self.source.labels, rows.T, strict=True)) if self.source.labels else rows
-            for rows in (self.draws, self.fit.proposals)
-        )
-        table, code = summary_table(self.fit, draws, proposals, sites, prob, self.equally_weighted)
-        code = code | np.asarray(self.status.code)
+        table, code = self._summary(sites, prob)
         Status(code, self.status.details).warn()
-        return table.assign(ok=code == 0)
+        return table
+
+    def to_xarray(self) -> "xr.DataTree":
+        """The draws, the weights and the summary, as a tree that ArviZ reads.
+
+        Keep it with ``.to_netcdf(path)``. Every later release reads it back, through `from_model`,
+        `from_pymc` or `from_draws`. ArviZ ignores weights, so for weighted or reweighted draws,
+        plot the group ``resampled``.
+        """
+        facts: dict[str, Any] = {"status": str(self.status)}
+        if not self.source.no_evidence:
+            evidence = self._evidence(None, DEFAULT_EVALUATIONS)
+            facts["log_evidence"] = float(evidence.value)
+            facts["log_evidence_stderr"] = float(evidence.stderr)
+            facts["log_evidence_status"] = str(evidence.status)
+        sites = named_leaves(top_level(self.draws, self.source.labels))
+        return as_tree(
+            sites, np.asarray(self.weights), self.run, self._summary(None, 0.9)[0], facts
+        )
+
+    def _evidence(self, key: Any, evaluations: int) -> Estimate:
+        fit, source = self.fit, self.source
+        total, rough = log_mass(
+            fit.modes.mode, fit.modes.bridge, fit.partition, source, key, evaluations
+        )
+        value, stderr = total.value, total.stderr
+        if fit.ratio is not None:
+            value = value + fit.ratio.log_mass
+            stderr = namespace(stderr, fit.ratio).hypot(stderr, fit.ratio.stderr)
+        faults = sum(int(flag) for flag, _ in source.evidence_faults)
+        status = self.status | Status(
+            flag_if(rough, Flag.ROUGH_MASS) | faults, source.evidence_faults
+        )
+        value, stderr = (spoil_invalid(a, status.code) for a in (value, stderr))
+        return Estimate(value, stderr, status, REPLICATES - 1)
+
+    def _summary(self, sites: Any, prob: float) -> tuple["pd.DataFrame", np.ndarray]:
+        own, new = (top_level(a, self.source.labels) for a in (self.draws, self.fit.proposals))
+        draws: dict[str, np.ndarray] = {}
+        proposals: dict[str, np.ndarray] = {}
+        listed = np.iterable(sites) and not isinstance(sites, str | Mapping)
+        for entry in list(own) if sites is None else sites if listed else [sites]:
+            if callable(entry) or isinstance(entry, Mapping):
+                for name, fn in entry.items() if isinstance(entry, Mapping) else [("", entry)]:
+                    values, proposed = self._values(fn)
+                    name = name or (
+                        "" if isinstance(values, dict) else getattr(fn, "__name__", "fn")
+                    )
+                    draws |= named_leaves({name: values})
+                    proposals |= named_leaves({name: proposed})
+            elif entry in own:
+                draws |= named_leaves({entry: own[entry]})
+                proposals |= named_leaves({entry: new.get(entry)})
+            else:
+                raise ValueError(f"sites must be among {list(own)}, or functions; got {entry!r}.")
+        if not draws:
+            raise ValueError(f"sites must hold at least one number; got {sites!r}.")
+        table, code = summary_table(self.fit, self.run, draws, proposals, prob, self.uncorrected)
+        code = code | np.asarray(self.status.code)
+        return table.assign(ok=code == 0), code
+
+    def _values(self, fn: Any) -> tuple[Any, Any]:
+        """At the draws, and at the proposals if it can be."""
+        values = at_draws(fn, self.draws, self.source, self.run, "fn")
+        values = check_values(values, self.weights.shape[-1], "fn", computed=callable(fn))
+        return values, at_proposals(fn, self.fit.proposals, self.source, values)
 
     def _estimate(
         self, apply: Callable, fn: Any, leading: tuple[int, ...], if_zero: Flag = Flag(0)
     ) -> Estimate:
-        n, computed = self.weights.shape[-1], callable(fn)
-        values = map_over_rows(fn, self.draws, self.source.labels, "fn") if computed else fn
-        values = check_values(values, n, "fn", computed=computed)
-        proposed = self._at_proposals(fn, values)
+        values, proposed = self._values(fn)
 
         def one(leaf: Numbers, new: Numbers | None = None) -> tuple[Numbers, ...]:
+            shape = leading + leaf.shape[1:]
+            if not leaf.size:
+                return np.zeros(shape), np.zeros(shape), np.zeros(shape, np.int32)
             flat = jax.tree.map(lambda a: a.reshape(len(a), -1), (leaf, new))
             value, stderr, code = apply(*flat)
             xp = namespace(value, leaf)
@@ -212,49 +299,37 @@ class Posterior(eqx.Module):
             varies = (flat[0] != flat[0][0]).any(0)
             stderr = xp.hypot(stderr, float(np.finfo(leaf.dtype).eps) * abs(value) * varies)
             parts = spoil_invalid(value, code), spoil_invalid(stderr, code), code
-            return tuple(part.reshape(leading + leaf.shape[1:])[()] for part in parts)
+            return tuple(part.reshape(shape)[()] for part in parts)
 
-        value, stderr, code = apply_to_leaves(
-            one, values, *([] if proposed is None else [proposed])
-        )
+        both = (values,) if proposed is None else (values, proposed)
+        value, stderr, code = apply_to_leaves(one, *both)
         zero = sum((leaf != 0).any() * 1 for leaf in jax.tree.leaves(values)) == 0
         status = Status(code | flag_if(zero, if_zero), self.status.details)
         status.warn()
         return Estimate(value, stderr, status, REPLICATES - 1)
 
-    def _at_proposals(self, fn: Any, values: Any) -> Any:
-        """The function at the proposals, unless it needs a site that only the draws have."""
-        if not callable(fn) or self.equally_weighted:
-            return None
-        try:
-            found = map_over_rows(fn, self.fit.proposals, self.source.labels, "fn")
-        except KeyError:
-            return None
-        if len(jax.tree.leaves(found)) != len(jax.tree.leaves(values)):
-            return None
-        return jax.tree.map(lambda a: as_numbers(a, "fn", allow_complex=True), found)
-
     def __repr__(self) -> str:
         if is_traced(self):
             return "Posterior(traced)"
         n, d = self.weights.shape[-1], self.fit.modes.mode.draws.x.shape[-2]
-        mapped = np.any(self.fit.trusted) and not self.equally_weighted
-        methods = (
-            " + ".join(["transport map"] * bool(mapped) + list(self.stages)) or "plain average"
-        )
-        return f"Posterior({n} draws of {d} parameters, {methods}, {self.status})"
-
-
-def _entropy(key: Any) -> Numbers:
-    """A key of any kind as a vector of 32-bit numbers."""
-    if isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.key_data(key)
-    return namespace(key).ravel(0 if key is None else key).astype(np.uint32)
+        mapped = np.any(self.fit.trusted) and not self.uncorrected
+        methods = " + ".join(["transport map", *self.stages]) if mapped else "plain average"
+        kind = "weighted " * (self.run.log_weights is not None)
+        kind = "reweighted " if self.run.log_ratio is not None else kind
+        chains = f" in {len(self.chains)} chains" * (len(self.chains) > 1)
+        return f"Posterior({n} {kind}draws of {d} parameters{chains}, {methods}, {self.status})"
 
 
 def build_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> Posterior:
     """Fit and check the draws, and warn if they are flagged."""
     with careful_arithmetic():
         fit, status = fit_posterior(draws, smooth=smooth, calibrate=calibrate)
+        transform = stray_jacobian(draws, fit)
+    if transform:
+        fact = f"the values seem to be the density of {transform}: take its log Jacobian off them"
+        status = Status(np.int32(Flag.MISMATCH), ((Flag.MISMATCH, fact),)) | status
+        fit = fit._replace(trusted=np.False_, weights=fit.plain_weights)
     status.warn()
-    return Posterior(draws.sites, status, fit, draws.source)
+    run, ratio = dataclasses.replace(draws.run, log_ratio=None), draws.run.log_ratio
+    posterior = Posterior(draws.sites, status, fit, run, draws.source)
+    return posterior if ratio is None else posterior.reweight(ratio)

@@ -1,6 +1,7 @@
 """The result type: a value with its error bar and its flags."""
 
 import html
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +18,8 @@ _MAX_ROWS_SHOWN = 24
 
 class Estimate(eqx.Module):
     """A value, its standard error, and the reasons not to trust them, if any.
+
+    Index it as you would its value, and format it as you would a number.
 
     Attributes
     ----------
@@ -50,18 +53,39 @@ class Estimate(eqx.Module):
             jax.tree.map(lambda value, error: value + factor * error, self.value, self.stderr),
         )
 
+    def __getitem__(self, index: Any) -> "Estimate":
+        """Elements of an array, with their own flags; or a part of a pytree, with all of them."""
+        code = self.status.code
+        own = hasattr(self.value, "shape") and np.shape(code) == self.value.shape
+        status = self.status[index] if own else self.status
+        return Estimate(self.value[index], self.stderr[index], status, self.degrees_of_freedom)
+
+    def __iter__(self) -> Iterator[Any]:
+        """A dict's keys, or else the estimates along the first axis."""
+        if isinstance(self.value, Mapping):
+            return iter(self.value)
+        return (self[k] for k in range(len(self.value)))
+
+    def __format__(self, spec: str) -> str:
+        """``f"{estimate:.3f}"`` gives ``value ± stderr``, each in that format."""
+        if not spec or is_traced(self):
+            return repr(self)
+        cells = self._rows(lambda value, error: f"{value:{spec}} ± {error:{spec}}")
+        flagged = f" (flagged {self.status.flags.name})" if self.status.flags else ""
+        return ", ".join(f"{name}: {text}" if name else text for name, text in cells) + flagged
+
     def __float__(self) -> float:
         return float(self.value)
 
     def __repr__(self) -> str:
         if is_traced(self):
             return "Estimate(traced)"
-        cells = [f"{name}: {text}" if name else text for name, text in self._rows()]
+        cells = [f"{name}: {text}" if name else text for name, text in self._rows(plus_minus)]
         flags = [f"flagged {self.status}"] if self.status.flags else []
         return f"Estimate({', '.join(cells + flags)})"
 
     def _repr_html_(self) -> str:
-        rows = [*self._rows(), ("status", str(self.status))]
+        rows = [*self._rows(plus_minus), ("status", str(self.status))]
         body = "".join(
             f"<tr><th>{html.escape(name or 'estimate')}</th>"
             f'<td style="text-align: left">{html.escape(text)}</td></tr>'
@@ -69,7 +93,7 @@ class Estimate(eqx.Module):
         )
         return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
 
-    def _rows(self) -> list[tuple[str, str]]:
+    def _rows(self, show: Callable[[Any, Any], str]) -> list[tuple[str, str]]:
         rows: list[tuple[str, str]] = []
         leaves = jax.tree.leaves_with_path(self.value)
         for (path, value), error in zip(leaves, jax.tree.leaves(self.stderr), strict=True):
@@ -79,7 +103,7 @@ class Estimate(eqx.Module):
                 if len(rows) == _MAX_ROWS_SHOWN:
                     return [*rows, ("...", "...")]
                 label = name + (str(list(index)) if index else "")
-                rows.append((label, plus_minus(value[index], error[index])))
+                rows.append((label, show(value[index], error[index])))
         return rows
 
 

@@ -36,6 +36,7 @@ class Flag(enum.IntFlag):
     SEARCH_EDGE = enum.auto()
     QUADRATURE = enum.auto()
     MODES = enum.auto()
+    HEAVY_WEIGHTS = enum.auto()
 
 
 INVALID = Flag.NOT_FINITE | Flag.DEGENERATE | Flag.TOO_FEW | Flag.BAD_BANDWIDTH | Flag.BAD_BOUNDS
@@ -63,6 +64,7 @@ _MESSAGES = {
     Flag.SEARCH_EDGE: "the best bandwidth lies at the edge of those searched",
     Flag.QUADRATURE: "the quadrature's error is not small beside the terms",
     Flag.MODES: "the density has several modes, and the draws may not give each its share",
+    Flag.HEAVY_WEIGHTS: "a few draws carry the importance weights",
 }
 
 
@@ -95,6 +97,9 @@ class Status(eqx.Module):
 
     def __getitem__(self, index: Any) -> "Status":
         return Status(self.code[index], self.details)
+
+    def __or__(self, other: "Status") -> "Status":
+        return Status(self.code | other.code, self.details + other.details)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.code, dtype)

@@ -1,178 +1,197 @@
 """Plain draws with a log density, from blackjax, emcee or any other sampler."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkint.inputs.integrand import NOT_JAX, call_on_point
-from jaxkint.inputs.numbers import as_numbers, is_table
+from jaxkint.inputs.numbers import is_table
 from jaxkint.inputs.options import inside_bounds, read_bounds
 from jaxkint.inputs.rank import is_flat
-from jaxkint.inputs.sample import Sample, read_sample
-from jaxkint.loops import progress
+from jaxkint.inputs.sample import Form, Sample, read_sample, read_tree
 from jaxkint.numerics import Numbers, is_traced, namespace
-from jaxkint.posterior.sources.batches import differentiated
 from jaxkint.posterior.sources.box import Box
 from jaxkint.posterior.sources.draws import (
-    MIN_DRAWS,
     Draws,
+    Run,
     Source,
+    read_log_weights,
     require_finite_density,
     require_size,
 )
+from jaxkint.posterior.sources.functions import evaluate_density, evaluate_scores, value_if_accepted
+from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
+from jaxkint.posterior.sources.layouts import BY_CHAIN, BY_STEP, Reading, find_reading
 from jaxkint.results.status import Flag, Status, flag_if
 
 # The check for collinear columns costs n d², and needs several rows for each column.
 _MAX_RANK_DIMENSION = 256
+# What Stan and PyMC call the density of their unconstrained draws.
+_SAMPLERS_NAMES = ("lp__", "lp", "logp")
+_NOT_THE_DRAWS_DENSITY = (
+    "The stored values are named {name!r}, so they are the density of the sampler's unconstrained "
+    "draws, and may lack its constants. For PyMC, call jk.from_pymc(idata, model). For Stan, write "
+    "the model with `target +=` and pass the unconstrained draws, with these values as a bare "
+    "array."
+)
 
 
-def read_arrays(draws: Any, log_density: Any, bounds: Any) -> Draws:
-    """Draws in any layout, with a function of one draw or its stored values."""
-    stored = not callable(log_density)
-    draws, values, chains = _merge_chains(draws, log_density if stored else None)
-    sample = read_sample(draws, "draws")
+def read_arrays(
+    draws: Any, log_density: Any, *, scores: Any, log_weights: Any, axes: Any, bounds: Any
+) -> Draws:
+    """Draws in any layout. The density and the scores are functions of one draw, or values."""
+    rows, run, merge = _read_rows(draws, axes, log_density)
+    sample = _as_sample(rows, "draws")
     points, form = sample.points, sample.form
-    (n, d), xp = points.shape, namespace(points)
-    require_size(n, d)
-    code = flag_if(~xp.isfinite(points).all(), Flag.NOT_FINITE)
+    require_size(*points.shape)
+    box = Box(*read_bounds(bounds, form))
+    code = _check_points(sample, box)
+    own = run.log_weights
+    own = own if log_weights is None else _numbers(merge(log_weights, "log_weights"), "log_weights")
+    run = dataclasses.replace(run, log_weights=read_log_weights(own, len(points)))
+
+    density, gradients, name = None, None, getattr(log_density, "name", None)
+    if callable(log_density):
+        density, values, gradients = evaluate_density(log_density, form, points, scores is None)
+    else:
+        values = _numbers(merge(log_density, "log_density"), "log_density")
+    scored = None if gradients is None else density
+    if callable(scores):
+        gradient, gradients = evaluate_scores(scores, form, points)
+        scored = density and (lambda new: (density(new)[0], gradient(new)))
+    elif scores is not None:
+        gradients = _stored_scores(merge(scores, "scores"), form)
+    require_finite_density(values, run.log_weights)
+    if scores is not None:
+        _require_uphill(points, gradients, run.log_weights, bounds)
+    elif gradients is not None and not is_traced(gradients) and not np.isfinite(gradients).all():
+        gradients = scored = None
+    finite = namespace(values).isfinite(values)
+    finite = finite if run.log_weights is None else finite | (run.log_weights == -np.inf)
+    code = code | flag_if(~finite.all(), Flag.NOT_FINITE)
+
+    def restore(rows: Numbers) -> Any:
+        return form.restore(rows.astype(points.dtype, copy=False))
+
+    source = Source(density, float(np.finfo(values.dtype).eps), form.table_labels)
+    found = Draws(restore(points), points, values, gradients, restore, source, Status(code), run)
+    found = dataclasses.replace(found, scored=scored)
+    if density is None and name in _SAMPLERS_NAMES:
+        found = _from_a_sampler(found, name)
+    elif density is None and gradients is None and not is_traced((points, values)):
+        found = dataclasses.replace(found, jacobians=box.usual_jacobians(form, points))
+    return found if bounds is None else _unbounded(found, box, form)
+
+
+def _read_rows(draws: Any, axes: Any, log_density: Any) -> tuple[Any, Run, Callable]:
+    """The draws with one row each, their run, and what gives other data the same rows."""
+    if is_labelled(draws):
+        rows, run, of_labelled = read_labelled(draws)
+        reading = Reading(BY_CHAIN, run.chains)
+        return (
+            rows,
+            run,
+            lambda x, what: (of_labelled if is_labelled(x) else reading.merge)(x, what),
+        )
+    reading = find_reading(draws, axes, log_density, partial(value_if_accepted, log_density))
+    run = Run(reading.chains, by_step=reading.axes == BY_STEP)
+    return reading.merge(draws, "draws"), run, reading.merge
+
+
+def _as_sample(rows: Any, what: str) -> Sample:
+    return read_sample(rows, what) if is_table(rows) else read_tree(rows, what)
+
+
+def _numbers(rows: Any, what: str) -> Numbers:
+    """One number a draw."""
+    leaves = [np.asarray(rows, float)] if is_table(rows) else jax.tree.leaves(rows)
+    if len(leaves) != 1 or leaves[0].size != len(leaves[0]):
+        shapes = [leaf.shape for leaf in leaves]
+        raise ValueError(f"{what} must hold one number a draw; got shapes {shapes}.")
+    return leaves[0].ravel()
+
+
+def _check_points(sample: Sample, box: Box) -> Numbers:
+    """Refuse known points that are flat or out of bounds, and flag traced ones."""
+    points, (n, d) = sample.points, sample.points.shape
+    code = flag_if(~namespace(points).isfinite(points).all(), Flag.NOT_FINITE)
     if 2 * d < n and d <= _MAX_RANK_DIMENSION:
         code = code | flag_if(is_flat(sample, sample.frame(), "draws"), Flag.DEGENERATE)
-    box = Box(*read_bounds(bounds, form))
     inside = inside_bounds(points, *box)
     if not is_traced(inside) and not inside.all():
         raise ValueError(
             f"{np.sum(~inside)} draws lie outside the bounds, first at index {np.argmin(inside)}."
         )
+    return code | flag_if(~inside.all(), Flag.BAD_BOUNDS)
 
-    call, scores = None, None
-    if values is None:
-        call, values, scores = _evaluated(log_density, sample)
-    if values.size != n:
-        raise ValueError(f"log_density has {values.size} values but there are {n} draws.")
-    values, epsilon = values.ravel(), float(np.finfo(values.dtype).eps)
-    require_finite_density(values)
-    if not is_traced(scores) and scores is not None and not np.isfinite(scores).all():
-        scores = None
-    code = code | flag_if(~inside.all(), Flag.BAD_BOUNDS)
-    code = code | flag_if(~namespace(values).isfinite(values).all(), Flag.NOT_FINITE)
 
-    def restore(rows: Numbers) -> Any:
-        return form.restore(rows.astype(points.dtype, copy=False))
+def _stored_scores(rows: Any, form: Form) -> Numbers:
+    """Matched by name where they share the draws' names, and otherwise by position."""
+    if form.is_table and is_table(rows) and set(form.labels) <= set(rows.columns):
+        rows = rows[list(form.labels)]
+    found = _as_sample(rows, "scores")
+    if form.labels and not form.is_table and found.form.groups != form.groups:
+        raise ValueError(
+            f"scores must have the draws' parts, {form.groups}; got {found.form.groups or 'one'}."
+        )
+    if found.points.shape[1] != len(form.columns):
+        raise ValueError(
+            f"scores has {found.points.shape[1]} columns but the draws have {len(form.columns)}."
+        )
+    return found.points
 
-    sites = restore(points)
-    if bounds is None:
-        source = Source(call, epsilon, form.table_labels)
-        return Draws(sites, points, values, scores, restore, source, Status(code), chains)
 
-    def density(new: Numbers) -> tuple[Numbers, Numbers | None]:
-        return box.with_jacobian(new, *call(box.constrain(new)))  # type: ignore[misc]
+def _require_uphill(points: Numbers, scores: Numbers, log_weights: Any, bounds: Any) -> None:
+    """By Stein's identity, a coordinate and its score have the covariance -1."""
+    if scores.shape != points.shape:
+        raise ValueError(f"scores has {len(scores)} rows but there are {len(points)} draws.")
+    if is_traced((points, scores, log_weights)):
+        return
+    if not np.isfinite(scores).all():
+        row = np.argmin(np.isfinite(scores).all(1))
+        raise ValueError(f"The scores are not finite at the draw with index {row}.")
+    weights = None if log_weights is None else np.exp(log_weights)
+    mean = partial(np.average, axis=0, weights=weights)
+    if bounds is None and np.median(mean((points - mean(points)) * scores)) > 0.5:
+        raise ValueError(
+            "The scores point away from the draws. If they are gradients of a potential energy, as "
+            "Stan's are, pass their negatives."
+        )
 
-    free, on_bound = box.unconstrain(points)
+
+def _from_a_sampler(draws: Draws, name: str) -> Draws:
+    """With scores the draws can be tested against the values. Without, nothing rests on those."""
+    refusal = _NOT_THE_DRAWS_DENSITY.format(name=name)
+    source = dataclasses.replace(draws.source, no_evidence=refusal)
+    if draws.scores is not None:
+        return dataclasses.replace(draws, source=source)
+    note = Flag(0), f"{name!r} is not the density of constrained draws, and was not used"
+    status = Status(draws.status.code, (note,))
+    return dataclasses.replace(draws, source=source, status=status, can_reweight=False)
+
+
+def _unbounded(draws: Draws, box: Box, form: Form) -> Draws:
+    """The same draws, in coordinates in which the box is the whole space."""
+
+    def freed(density: Callable | None) -> Callable | None:
+        return density and (lambda new: box.with_jacobian(new, *density(box.constrain(new))))
+
+    (free, on_bound), constrain = box.unconstrain(draws.points), draws.constrain
+    values, scores = box.with_jacobian(free, draws.log_density, draws.scores)
     counts = [] if is_traced(on_bound) else zip(form.columns, on_bound, strict=True)
     named = ", ".join(f"{count} of {name}" for name, count in counts if count)
-    return Draws(
-        sites,
-        free,
-        *box.with_jacobian(free, values, scores),
-        lambda new: restore(box.constrain(new)),
-        Source(None if call is None else density, epsilon, form.table_labels),
-        Status(
-            code | flag_if(on_bound.any(), Flag.ON_BOUND),
-            ((Flag.ON_BOUND, f"draws in columns: {named}"),) if named else (),
-        ),
-        chains,
+    details = ((Flag.ON_BOUND, f"draws in columns: {named}"),) if named else ()
+    code = draws.status.code | flag_if(on_bound.any(), Flag.ON_BOUND)
+    return dataclasses.replace(
+        draws,
+        points=free,
+        log_density=values,
+        scores=scores,
+        scored=freed(draws.scored),
+        constrain=lambda new: constrain(box.constrain(new)),
+        source=dataclasses.replace(draws.source, density=freed(draws.source.density)),
+        status=Status(code, draws.status.details + details),
     )
-
-
-def _merge_chains(draws: Any, values: Any) -> tuple[Any, Numbers | None, tuple[int, ...]]:
-    """Put chains end to end, in the draws and in their stored values alike; and their lengths."""
-    lengths: tuple[int, ...] = ()
-    if isinstance(draws, list | tuple) and _is_list_of_chains(draws):
-        if isinstance(values, list | tuple):
-            xp = namespace(values)
-            values = xp.concatenate([xp.ravel(xp.asarray(chain)) for chain in values])
-        if is_table(draws[0]):
-            import pandas as pd
-
-            draws, lengths = pd.concat(draws), tuple(map(len, draws))
-        else:
-            chains = [dict(c) if isinstance(c, Mapping) else as_numbers(c, "draws") for c in draws]
-            # Many entries that are each too short for a chain are single draws.
-            shapes = [np.shape(leaf)[:1] for leaf in jax.tree.leaves(chains[0])]
-            single = len(chains) >= MIN_DRAWS and min(shapes) < (MIN_DRAWS,)
-            single, xp = single and isinstance(chains[0], dict), namespace(chains)
-            join = xp.stack if single else xp.concatenate
-            lengths = () if single else tuple(len(jax.tree.leaves(c)[0]) for c in chains)
-            draws = jax.tree.map(lambda *parts: join(parts), *chains)
-    if isinstance(draws, tuple) and hasattr(draws, "_asdict"):
-        raise TypeError("draws is a named tuple. Pass its positions, or draws._asdict().")
-    values = None if values is None else as_numbers(values, "log_density")
-    if not isinstance(draws, Mapping) and not is_table(draws):
-        draws = as_numbers(draws, "draws")
-    is_array = isinstance(draws, np.ndarray | jax.Array)
-    leaves = jax.tree.leaves(draws) if is_array or isinstance(draws, dict) else []
-    grouped = is_array and draws.ndim == 3
-    if isinstance(draws, dict) and len(leading := {np.shape(a)[:2] for a in leaves}) == 1:
-        first_two = leading.pop()
-        grouped = len(first_two) == 2 and first_two[0] < MIN_DRAWS <= first_two[1]
-    if values is not None and values.ndim == 2 and values.shape[1] > 1:
-        grouped = bool(leaves) and all(np.shape(leaf)[:2] == values.shape for leaf in leaves)
-    if not grouped:
-        return draws, values, lengths
-    shape = np.shape(leaves[0])[:2]
-
-    def merge(array: Any) -> Numbers:
-        array = array if is_traced(array) else np.asarray(array)
-        # There are fewer chains than steps, whichever axis the sampler put first.
-        array = array.swapaxes(0, 1) if shape[0] > shape[1] else array
-        return array.reshape(-1, *array.shape[2:])
-
-    if values is not None and values.size == shape[0] * shape[1]:
-        if values.ndim == 2 and values.shape != shape:
-            raise ValueError(f"log_density has shape {values.shape} but the draws have {shape}.")
-        values = merge(values.reshape(shape))
-    return jax.tree.map(merge, draws), values, (max(shape),) * min(shape)
-
-
-def _is_list_of_chains(draws: list | tuple) -> bool:
-    """A list of points is long and each is short; a list of chains is the other way round."""
-    if not draws or hasattr(draws, "_asdict"):
-        return False
-    first = draws[0]
-    if isinstance(first, Mapping) or is_table(first):
-        return True
-    return np.ndim(first) == 2 or (np.ndim(first) == 1 and len(draws) < MIN_DRAWS <= len(first))
-
-
-def _evaluated(log_density: Callable, sample: Sample) -> tuple[Callable, Numbers, Numbers | None]:
-    """As `differentiated`, but a function that is not JAX's is called point by point."""
-    form = sample.form
-
-    def at(point: Any) -> Any:
-        value = call_on_point(log_density, form.restore(point), form.table_labels)
-        if np.size(value) != 1:
-            raise ValueError(
-                f"log_density must return one number a draw; got shape {np.shape(value)}."
-            )
-        return value.reshape(()) if np.ndim(value) else value
-
-    def at_new(point: np.ndarray) -> Any:
-        # A new point may lie where the formula is undefined, and so where there is no density.
-        try:
-            return at(point)
-        except (ValueError, ArithmeticError):
-            return -np.inf
-
-    def one_by_one(points: np.ndarray, at: Callable = at_new) -> tuple[np.ndarray, None]:
-        return np.array([at(p) for p in progress(points.astype(float), "log density")], float), None
-
-    try:
-        return differentiated(at, sample.points)
-    except NOT_JAX as error:
-        if is_traced(sample.points):
-            raise TypeError(
-                "Under jit or vmap, log_density must be written with jax.numpy, or be its values."
-            ) from error
-        return one_by_one, *one_by_one(sample.points, at)

@@ -1,13 +1,14 @@
 """Evaluate a model over many draws: in bounded memory, at full precision, and compiled once."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkint.inputs.integrand import precision_for
+from jaxkint.inputs.integrand import in_enough_precision
 from jaxkint.loops import careful_arithmetic, of_one_kind, progress
 from jaxkint.numerics import Numbers, is_traced, namespace
 
@@ -18,52 +19,64 @@ _MAX_BATCH = 1024
 _MAX_ROUNDING = 1e-3
 
 
-def batched(function: Callable[[Any], Any], example: Any, label: str) -> Callable[[Any], Any]:
-    """Turn a JAX `function` of one draw into a function of many, NumPy's unless they are traced.
+class Batched:
+    """A JAX `function` of one draw as a function of many, which are NumPy's unless traced.
 
     `example` holds draws of the right shapes and types along its first axis.
     """
-    one = jax.jit(function)
-    first = jax.eval_shape(lambda draws: jax.tree.map(lambda a: a[0], draws), example)
-    with careful_arithmetic():
-        equations = one.trace(first).jaxpr.eqns
-    numbers = sum(out.aval.size for equation in equations for out in equation.outvars)
-    size = int(np.clip(_NUMBERS_PER_BATCH // max(numbers, 1), 1, _MAX_BATCH))
-    many, double = jax.jit(jax.vmap(one)), jax.dtypes.canonicalize_dtype(float) == np.float64
 
-    # Later calls keep the precision of the first, and so its compilation.
-    @jax.enable_x64(double)
-    @careful_arithmetic()
-    def run(draws: Any) -> Any:
-        draws = jax.tree.map(lambda a, like: a.astype(like.dtype), of_one_kind(draws), first)
-        if namespace(draws) is not np:
-            return jax.lax.map(one, draws, batch_size=size)
-        n, results = len(jax.tree.leaves(draws)[0]), []
-        for start in progress(range(0, n, size), label):
-            rows = np.minimum(np.arange(start, start + size), n - 1)
-            results.append(of_one_kind(many(jax.tree.map(lambda a, r=rows: a[r], draws))))
-        return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:n], *results)
+    def __init__(self, function: Callable[[Any], Any], example: Any, label: str) -> None:
+        self.function, self.label = function, label
+        self.first = jax.eval_shape(lambda draws: jax.tree.map(lambda a: a[0], draws), example)
+        # Later calls keep the precision of the first, and so its compilation.
+        self.double = jax.dtypes.canonicalize_dtype(float) == np.float64
+        with careful_arithmetic():
+            equations = self._one.trace(self.first).jaxpr.eqns
+        numbers = sum(out.aval.size for equation in equations for out in equation.outvars)
+        self.size = int(np.clip(_NUMBERS_PER_BATCH // max(numbers, 1), 1, _MAX_BATCH))
 
-    return run
+    @functools.cached_property
+    def _one(self) -> Any:
+        return jax.jit(self.function)
+
+    @functools.cached_property
+    def _many(self) -> Any:
+        def many(draws: Any) -> Any:
+            try:
+                return jax.vmap(self._one)(draws)
+            except NotImplementedError:
+                # A callback to other code may have no rule for batches.
+                return jax.lax.map(self._one, draws)
+
+        return jax.jit(many)
+
+    def __getstate__(self) -> dict:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __call__(self, draws: Any) -> Any:
+        with jax.enable_x64(self.double), careful_arithmetic():
+            draws = jax.tree.map(lambda a, b: a.astype(b.dtype), of_one_kind(draws), self.first)
+            if namespace(draws) is not np:
+                return jax.lax.map(self._one, draws, batch_size=self.size)
+            n, results = len(jax.tree.leaves(draws)[0]), []
+            for start in progress(range(0, n, self.size), self.label):
+                rows = np.minimum(np.arange(start, start + self.size), n - 1)
+                results.append(of_one_kind(self._many(jax.tree.map(lambda a, r=rows: a[r], draws))))
+            return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:n], *results)
 
 
-def differentiated(log_density: Callable, points: Numbers) -> tuple[Callable, Numbers, Numbers]:
-    """A function from points ``(m, d)`` to log densities and scores; and those at `points`."""
+def differentiated(
+    log_density: Callable, points: Numbers, differentiate: bool = True
+) -> tuple[Callable, Numbers, Numbers | None]:
+    """A function from points ``(m, d)`` to log densities and any scores; and those at `points`."""
 
-    def evaluated(points: Numbers) -> tuple[Callable, Numbers, Numbers]:
-        try:
-            density = batched(jax.value_and_grad(log_density), points, "log density")
-        except ValueError as error:
-            # A while loop can be differentiated in forward mode only.
-            if "Reverse-mode differentiation" not in str(error):
-                raise
-            forward = jax.jacfwd(log_density)
-            density = batched(lambda x: (log_density(x), forward(x)), points, "log density")
+    def evaluated(points: Numbers) -> tuple[Callable, Numbers, Numbers | None]:
+        density = _with_scores(log_density, points) if differentiate else None
+        density = density or Batched(lambda x: (log_density(x), None), points, "log density")
         values, scores = density(points)
         return density, values, scores
 
-    with precision_for(points):
-        found = evaluated(points)
+    found = in_enough_precision(evaluated, points)
     values = found[1]
     if (
         not is_traced(values)
@@ -73,3 +86,12 @@ def differentiated(log_density: Callable, points: Numbers) -> tuple[Callable, Nu
         with contextlib.suppress(TypeError, ValueError), jax.enable_x64(True):
             return evaluated(points.astype(float))
     return found
+
+
+def _with_scores(log_density: Callable, points: Numbers) -> Batched | None:
+    """A while loop has derivatives in forward mode only, and a callback has none."""
+    forward = jax.jacfwd(log_density)
+    for both in (jax.value_and_grad(log_density), lambda x: (log_density(x), forward(x))):
+        with contextlib.suppress(ValueError, NotImplementedError):
+            return Batched(both, points, "log density")
+    return None

@@ -1,10 +1,16 @@
 """Coordinates without bounds for draws in a box: a log for one side, and a logit for two."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxkint.inputs.sample import Form
 from jaxkint.numerics import Numbers, namespace
+
+# A mistake that spoils more columns than these shows in the first ones too.
+_MAX_SUSPECTS = 64
 
 
 class Box(NamedTuple):
@@ -34,6 +40,26 @@ class Box(NamedTuple):
         _, log_stretch, drift = self._constrained(free)
         stretch = namespace(log_stretch).exp(log_stretch)
         return values + log_stretch.sum(1), None if scores is None else scores * stretch + drift
+
+    def usual_jacobians(self, form: Form, points: np.ndarray) -> tuple[tuple, Callable] | None:
+        """The log Jacobians of the transforms that a sampler may have used, named, as functions.
+
+        An undeclared side is taken to be 0 for positive columns, and then 1 for those below that.
+        """
+        low, high = points.min(0), points.max(0)
+        lower = np.where(np.isinf(self.lower) & (low > 0), 0, self.lower)
+        upper = np.where(np.isinf(self.upper) & (lower == 0) & (high < 1), 1, self.upper)
+        logs = np.flatnonzero(np.isfinite(lower))[:_MAX_SUSPECTS]
+        logits = logs[np.isfinite(upper[logs])]
+        names = [f"the log of column {form.columns[k]}" for k in logs]
+        names += [f"the logit of column {form.columns[k]}" for k in logits]
+
+        def at(sites: Any) -> np.ndarray:
+            x = np.concatenate([a.reshape(len(a), -1) for a in jax.tree.leaves(sites)], axis=1)
+            above, below = np.log(x - lower), np.log(upper - x)
+            return np.c_[above[:, logs], (above + below)[:, logits]]
+
+        return (tuple(names), at) if names else None
 
     def _constrained(self, free: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """The points, the log of each one's derivative, and the derivative of that."""

@@ -1,12 +1,15 @@
 """Draws and their density, in coordinates with no constraints: what every way in produces."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
+import equinox as eqx
 import numpy as np
 
-from jaxkint.numerics import Numbers, is_traced
+from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.results.status import Flag, Status
 
 # One n x d array of float64 stays within 800 MB. Sobol points end at 21,201 dimensions.
@@ -14,6 +17,20 @@ MAX_ENTRIES = 100_000_000
 MAX_DIMENSION = 20_000
 # About two draws for each replicate of the error bar.
 MIN_DRAWS = 30
+
+
+class Run(eqx.Module):
+    """What is known of a run besides its draws. Each array has a row for each draw."""
+
+    #: The length of each chain.
+    chains: tuple[int, ...] = eqx.field(static=True, default=())
+    diverging: Numbers | None = None
+    #: The draws' own, once read so that the largest is zero.
+    log_weights: Numbers | None = None
+    #: From `Posterior.reweight`.
+    log_ratio: Numbers | None = None
+    #: Whether the user's arrays have the draw axis before the chain axis.
+    by_step: bool = eqx.field(static=True, default=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +45,22 @@ class Source:
     labels: tuple = ()
     #: Flags for the evidence alone, each with the facts to quote.
     evidence_faults: tuple[tuple[Flag, str], ...] = ()
+    #: Why the evidence is refused, if it is.
+    no_evidence: str = ""
+    #: The discrete sites that the density sums over.
+    summed_out: tuple[str, ...] = ()
+
+    def __getstate__(self) -> dict:
+        # Only fresh points need the density, so a posterior travels even where that cannot.
+        density = None
+        with contextlib.suppress(Exception):
+            density = cloudpickle.dumps(self.density)
+        return vars(self) | {"density": density}
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update(state, density=None)
+        with contextlib.suppress(Exception):
+            vars(self).update(density=cloudpickle.loads(state["density"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +78,20 @@ class Draws:
     source: Source
     #: The flags that reading the draws raised.
     status: Status
-    #: The length of each chain, if that is known.
-    chains: tuple[int, ...] = ()
-    divergences: int = 0
+    run: Run
+    #: As `source.density`, if that can be had with the scores.
+    scored: Callable | None = None
+    #: Log Jacobians that stored values may hold by mistake, by name, as functions of the sites.
+    jacobians: tuple[tuple[str, ...], Callable[[Any], Numbers]] | None = None
     #: The sampler ran on this very density, so only its convergence is in doubt.
     from_sampler: bool = False
     #: False where the identities behind the methods fail, though the plain average holds.
     can_reweight: bool = True
+
+    @property
+    def divergences(self) -> int:
+        """How many transitions are known to have diverged."""
+        return 0 if self.run.diverging is None else int(self.run.diverging.sum())
 
 
 def require_size(n: int, d: int) -> None:
@@ -68,11 +108,27 @@ def require_size(n: int, d: int) -> None:
         )
 
 
-def require_finite_density(log_density: Numbers) -> None:
-    """Refuse a density that rules out one of its own draws."""
-    if is_traced(log_density):
+def read_log_weights(values: Numbers | None, n: int, what: str = "log_weights") -> Numbers | None:
+    """Less the largest. Minus infinity is no weight; NaN and infinity are refused."""
+    if values is None:
+        return None
+    if values.shape != (n,):
+        raise ValueError(f"{what} must be one number for each of {n} draws; got {values.shape}.")
+    if not is_traced(values):
+        bad = np.flatnonzero(~(values < np.inf))
+        if len(bad):
+            raise ValueError(f"{what} is {values[bad[0]]} at the draw with index {bad[0]}.")
+        if values.max() == -np.inf:
+            raise ValueError(f"{what} is minus infinity at every draw, so none has any weight.")
+    return namespace(values).asarray(values, float) - values.max()
+
+
+def require_finite_density(log_density: Numbers, log_weights: Numbers | None) -> None:
+    """Refuse a density that rules out one of its own draws, unless that has no weight."""
+    if is_traced((log_density, log_weights)):
         return
-    bad = np.flatnonzero(~np.isfinite(log_density))
+    counted = True if log_weights is None else log_weights > -np.inf
+    bad = np.flatnonzero(~np.isfinite(log_density) & counted)
     if len(bad):
         raise ValueError(
             f"The log density is {log_density[bad[0]]} at the draw with index {bad[0]} (and is not "

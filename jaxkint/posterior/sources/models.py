@@ -1,128 +1,158 @@
-"""The draws of numpyro models, from a finished run or from saved draws."""
+"""From a model with named sites, and its constrained draws, to unconstrained ones."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxkint.posterior.sources.batches import differentiated
-from jaxkint.posterior.sources.draws import Draws, Source, require_finite_density, require_size
-from jaxkint.posterior.sources.saved import read_saved
+from jaxkint.inputs.numbers import as_numbers, require_finite
+from jaxkint.posterior.sources.batches import Batched, differentiated
+from jaxkint.posterior.sources.draws import (
+    Draws,
+    Run,
+    Source,
+    read_log_weights,
+    require_finite_density,
+    require_size,
+)
+from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
 from jaxkint.results.status import Flag, Status, flag_if
 
-if TYPE_CHECKING:
-    from jaxkint.posterior.sources.sites import Model, Sites
-
-# A transform and its inverse agree to this in float32, even close to a bound.
-_ROUND_TRIP = 0.02
-_WELL_INSIDE = 10.0
+Sites = dict[str, Any]
+#: A transform and its inverse agree to this in float32, even close to a bound.
+ROUND_TRIP = 0.02
 # An angle that stays this close to its mean, in radians, may be treated as a real number.
 _MAX_SWING = 2.0
 
 
-def read_run(mcmc: Any, model_args: tuple | None, model_kwargs: dict | None) -> Draws:
-    """The draws of a finished ``numpyro.infer.MCMC``."""
-    from jaxkint.posterior.sources.sites import Model, run_arguments
+class Model(abc.ABC):
+    """One model with its data.
 
-    if not hasattr(mcmc, "get_samples"):
-        raise TypeError(
-            f"mcmc must be a numpyro MCMC; got {type(mcmc).__name__}. For saved draws use "
-            "jk.from_model(model, samples)."
-        )
-    if mcmc.last_state is None:
-        raise ValueError("This MCMC has no draws yet: call mcmc.run first.")
-    if getattr(mcmc.sampler, "model", None) is None:
-        raise ValueError(
-            "This MCMC ran on a potential function and not on a model. Use "
-            "jk.from_draws(mcmc.get_samples(), lambda draw: -potential_fn(draw))."
-        )
-    own = model_args is None and model_kwargs is None
-    args, kwargs = run_arguments(mcmc)
-    args, kwargs = (
-        (args if model_args is None else model_args),
-        (kwargs if model_kwargs is None else model_kwargs),
-    )
-    samples, extra = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
-    model = Model(mcmc.sampler.model, tuple(args), kwargs, samples)
-    free, outside, edge = model.unconstrain()
-
-    raw = {name: extra[f"z.{name}"] for name in model.latent if f"z.{name}" in extra}
-    misread = _misread_sites(mcmc, free, samples) if own else []
-    misread += [name for name in model.latent if outside[name].any() and name not in misread]
-    if own and set(misread) - set(raw):
-        raw = _undo_postprocessing(mcmc, samples, misread) | raw
-    for name, values in raw.items():
-        free[name] = np.reshape(values, free[name].shape)
-        outside[name] = edge[name] = np.zeros_like(edge[name])
-    for name in set(misread) - set(raw):
-        outside[name] = outside[name] if outside[name].any() else np.ones_like(outside[name])
-    divergences = int(np.sum(extra.get("diverging", 0)))
-    return _draws(model, free, outside, edge, divergences, from_sampler=own, redo=bool(misread))
-
-
-def read_samples(
-    model: Callable, samples: Any, model_args: tuple, model_kwargs: dict | None
-) -> Draws:
-    """Saved draws of a numpyro model."""
-    from jaxkint.posterior.sources.sites import Model
-
-    if not isinstance(model_args, tuple | list):
-        raise TypeError("model_args must be a tuple: for one argument, write model_args=(x,).")
-    draws, divergences = read_saved(samples)
-    traced = Model(model, tuple(model_args), model_kwargs or {}, draws)
-    return _draws(traced, *traced.unconstrain(), divergences, from_sampler=False, redo=False)
-
-
-def _misread_sites(mcmc: Any, free: "Sites", samples: "Sites") -> list[str]:
-    """The sites whose last stored draw is not the sampler's last state.
-
-    numpyro can miss that a support depends on another site, and then stores wrong values.
+    Attributes
+    ----------
+    latent
+        The unconstrained shape of each continuous latent site, in the model's order.
+    inert
+        For some of those, the entries that the density does not depend on.
+    draws
+        The given draws of the latent and deterministic sites, chain after chain.
+    chains
+        The length of each chain, if the draws had an axis for them.
+    improper
+        Why the density's integral is not the evidence, by site.
+    circular
+        The latent sites that are angles.
+    summed_out
+        The discrete sites that the density sums over.
     """
-    state: Any = getattr(mcmc.last_state, "z", None)
-    misread = []
-    for name, values in free.items() if isinstance(state, dict) else ():
-        last = values.reshape(*samples[name].shape[:2], -1)[:, -1]
-        true = np.reshape(state[name], last.shape)
-        if np.any(
-            ~(np.abs(last - true) <= _ROUND_TRIP * (1 + np.abs(true)))
-            & (np.abs(true) < _WELL_INSIDE)
-        ):
-            misread.append(name)
-    return misread
+
+    def __init__(self) -> None:
+        self.latent: dict[str, tuple[int, ...]] = {}
+        self.inert: dict[str, np.ndarray] = {}
+        self.draws: Sites = {}
+        self.chains: tuple[int, ...] = ()
+        self.improper: dict[str, str] = {}
+        self.circular: list[str] = []
+        self.summed_out: list[str] = []
+
+    @abc.abstractmethod
+    def log_density(self, free: Sites) -> Any:
+        """The log joint with the Jacobian, at one unconstrained draw."""
+
+    @abc.abstractmethod
+    def constrain(self, free: Sites) -> Sites:
+        """The latent sites of one unconstrained draw, and the deterministic ones that it fixes."""
+
+    @abc.abstractmethod
+    def unconstrain(self, draw: Sites) -> tuple[Sites, Sites]:
+        """One draw's unconstrained sites, and how far each is inside its bounds, in roundings."""
+
+    def keep(self, name: str, values: Any, value: Any) -> None:
+        """Store a site's draws as rows. `value` has the structure and the shapes of one draw."""
+
+        def rows(one: Any, many: Any) -> np.ndarray:
+            array, shape = np.asarray(many), jnp.shape(one)
+            array = array if array.dtype.kind in "biufc" else as_numbers(many, f"The site {name!r}")
+            leading = array.shape[: max(array.ndim - len(shape), 0)]
+            if len(leading) not in (1, 2) or array.shape[len(leading) :] != shape:
+                raise ValueError(
+                    f"The site {name!r} has shape {shape} in the model, but its draws have "
+                    f"{array.shape}."
+                )
+            if name in self.latent:
+                self.chains = leading[-1:] * math.prod(leading[:-1])
+            return np.array(array.reshape(math.prod(leading), *shape))
+
+        self.draws[name] = jax.tree.map(rows, value, values)
+
+    def require_draws(self) -> None:
+        """Refuse latent draws that are missing, uneven or not finite."""
+        if not sum(map(math.prod, self.latent.values())):
+            raise ValueError("The model has no continuous latent site.")
+        lengths = {name: len(self.draws[name]) for name in self.latent}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"The sites have different numbers of draws: {lengths}.")
+        for name in self.latent:
+            require_finite(self.draws[name], f"The site {name!r}")
+
+    def free_draws(self) -> tuple[Sites, Sites, Sites]:
+        """Each site's unconstrained draws, which are outside its support, and which on its edge.
+
+        A support may depend on other sites, so the model is run draw by draw.
+        """
+
+        def one(draw: Sites) -> tuple[Sites, Sites, Sites]:
+            free, gaps = self.unconstrain(draw)
+            outside = {name: jnp.any(gaps[name] < -1) for name in draw}
+            edge = {n: jnp.any(gaps[n] <= 1) | ~jnp.isfinite(free[n]).all() for n in draw}
+            return free, outside, edge
+
+        latent = {name: 1.0 * self.draws[name] for name in self.latent}
+        return Batched(one, latent, "transforms")(latent)
+
+    def _active(self) -> np.ndarray:
+        masks = [self.inert.get(name, np.zeros(shape, bool)) for name, shape in self.latent.items()]
+        return ~np.concatenate([mask.ravel() for mask in masks])
+
+    def flatten(self, free: Sites) -> np.ndarray:
+        """Many unconstrained draws as the rows of one array."""
+        n = max(np.size(free[name]) // max(math.prod(s), 1) for name, s in self.latent.items())
+        parts = [np.reshape(free[name], (n, math.prod(s))) for name, s in self.latent.items()]
+        return np.concatenate(parts, axis=1).compress(self._active(), axis=1)
+
+    def unflatten(self, vector: Any) -> Sites:
+        """One such row as sites."""
+        if self.inert:
+            vector = jnp.zeros(len(self._active()), vector.dtype).at[self._active()].set(vector)
+        parts = jnp.split(vector, np.cumsum([math.prod(s) for s in self.latent.values()])[:-1])
+        return {n: a.reshape(s) for (n, s), a in zip(self.latent.items(), parts, strict=True)}
 
 
-def _undo_postprocessing(mcmc: Any, samples: "Sites", misread: list[str]) -> "Sites":
-    """The raw draws of those `misread` sites that inverting the sampler's transforms recovers."""
-    from jaxkint.posterior.sources.sites import run_arguments
+def read_saved(samples: Any) -> tuple[Sites, Run]:
+    """The draws by site, and what was recorded of their run."""
+    if is_labelled(samples) and not hasattr(samples, "dtype"):
+        return read_labelled(samples)[:2]
+    if isinstance(samples, Mapping):
+        return dict(samples), Run()
+    if isinstance(samples, list | tuple) and {isinstance(c, Mapping) for c in samples} == {True}:
+        joined = {
+            name: jax.tree.map(lambda *parts: np.concatenate(parts), *(c[name] for c in samples))
+            for name in samples[0]
+        }
+        return joined, Run(tuple(len(jax.tree.leaves(dict(chain))[0]) for chain in samples))
+    raise TypeError(
+        "samples must be a dict of arrays by site, a list of such dicts, or ArviZ data with a "
+        f"posterior group; got {type(samples).__name__}."
+    )
 
-    try:
-        stored = {name: samples[name] for name in misread}
-        raw = jax.device_get(mcmc.sampler.postprocess_fn(*run_arguments(mcmc))(stored, invert=True))
-    except (TypeError, ValueError, jax.errors.UnexpectedTracerError):
-        return {}
-    wrong = _misread_sites(mcmc, raw, samples)
-    return {name: a for name, a in raw.items() if name not in wrong and np.isfinite(a).all()}
 
-
-def _draws(
-    model: "Model",
-    free: "Sites",
-    outside: "Sites",
-    edge: "Sites",
-    divergences: int,
-    *,
-    from_sampler: bool,
-    redo: bool,
-) -> Draws:
-    for name, rows in outside.items():
-        if rows.any():
-            fields = ", ".join(f'"z.{site}"' for site in model.latent)
-            raise ValueError(
-                f"{rows.sum()} stored draws of {name!r} do not fit its support. If that support "
-                "depends on another site, numpyro may have stored them wrongly: run the sampler "
-                f"with extra_fields=({fields},) and use jk.from_numpyro."
-            )
+def model_draws(model: Model, run: Run, free: Sites, edge: Sites, *, redo: bool = False) -> Draws:
+    """From the unconstrained draws, and those on an `edge`. With `redo`, stored sites are wrong."""
     can_reweight = True
     for name in model.circular:
         centre = np.angle(np.exp(1j * free[name]).mean(0))
@@ -131,41 +161,61 @@ def _draws(
         can_reweight &= bool(np.abs(swing).max() < _MAX_SWING)
     points = model.flatten(free)
     require_size(*points.shape)
+    log_weights = read_log_weights(run.log_weights, len(points))
     # A draw that was rounded onto its bound goes to the furthest place that the others reach.
     finite = np.isfinite(points)
     low, high = points.min(0, where=finite, initial=0), points.max(0, where=finite, initial=0)
-    points = np.clip(np.nan_to_num(points), low, high).astype(
-        jax.dtypes.canonicalize_dtype(points.dtype)
-    )
+    points = np.clip(np.nan_to_num(points), low, high)
+    points = points.astype(jax.dtypes.canonicalize_dtype(points.dtype))
 
-    density, values, scores = differentiated(model.log_density(), points)
-    rounded = np.any(list(edge.values()), axis=0)
-    values = np.where(
-        rounded & ~np.isfinite(values), np.min(values, where=np.isfinite(values), initial=0), values
+    density, values, scores = differentiated(
+        lambda x: model.log_density(model.unflatten(x)), points
     )
-    require_finite_density(values)
-    constrain = model.constrainer(points)
-    computed = constrain(points)
+    rounded = np.any(list(edge.values()), axis=0)
+    least = np.min(values, where=np.isfinite(values), initial=0)
+    values = np.where(rounded & ~np.isfinite(values), least, values)
+    require_finite_density(values, log_weights)
+    scores = scores if scores is not None and np.isfinite(scores).all() else None
+
+    constrain = Batched(lambda x: model.constrain(model.unflatten(x)), points, "sites")
+    computed = {name: a for name, a in constrain(points).items() if name not in model.inert}
     sites = model.draws | {n: a for n, a in computed.items() if redo or n not in model.draws}
     # A stored site that the model does not reproduce is random, or was made with other data.
-    fixed = [n for n, a in computed.items() if n in model.latent or _agree(a, sites[n])]
+    fixed = [
+        name
+        for name, found in computed.items()
+        if name in model.latent or jax.tree.all(jax.tree.map(_agree, found, sites[name]))
+    ]
 
     on_bound = ", ".join(f"{a.sum()} draws of {name!r}" for name, a in edge.items() if a.any())
     improper = ", ".join(f"{name!r} {why}" for name, why in model.improper.items())
-    faults = ((Flag.IMPROPER, improper),) if improper else ()
+    source = Source(
+        density,
+        float(np.finfo(values.dtype).eps),
+        evidence_faults=((Flag.IMPROPER, improper),) if improper else (),
+        summed_out=tuple(model.summed_out),
+    )
     return Draws(
         sites,
         points,
         values,
-        scores if np.isfinite(scores).all() else None,
+        scores,
         lambda new: {name: a for name, a in constrain(new).items() if name in fixed},
-        Source(density, float(np.finfo(values.dtype).eps), evidence_faults=faults),
+        source,
         Status(flag_if(rounded.any(), Flag.ON_BOUND), ((Flag.ON_BOUND, on_bound),)),
-        chains=model.chains,
-        divergences=divergences,
-        from_sampler=from_sampler,
+        dataclasses.replace(run, chains=run.chains or model.chains, log_weights=log_weights),
+        scored=None if scores is None else density,
         can_reweight=can_reweight,
     )
+
+
+def require_inside(outside: Sites, remedy: str) -> None:
+    """Refuse draws that lie outside their site's support."""
+    for name, rows in outside.items():
+        if rows.any():
+            raise ValueError(
+                f"{rows.sum()} stored draws of {name!r} do not fit its support. {remedy}"
+            )
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
@@ -173,4 +223,4 @@ def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         gap, spread = 1.0 * first - second, np.std(second, axis=0) + 1e-3 * np.abs(second).mean(0)
         noise, shift = gap.std(0), np.abs(gap.mean(0)) * len(gap) ** 0.5 / 4
-        return bool(np.all(np.maximum(noise, shift) <= _ROUND_TRIP * spread))
+        return bool(np.all(np.maximum(noise, shift) <= ROUND_TRIP * spread))

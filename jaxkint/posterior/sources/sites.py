@@ -1,6 +1,5 @@
-"""A numpyro model as a density on unconstrained vectors. Only this file knows numpyro's insides."""
+"""A numpyro model as a density on unconstrained sites."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.infer.util import constrain_fn, potential_energy
+from numpyro.primitives import Messenger
 
-from jaxkint.inputs.numbers import as_numbers, require_finite
-from jaxkint.posterior.sources.batches import batched
-
-Sites = dict[str, np.ndarray]
+from jaxkint.posterior.sources.models import Model, Sites
 
 
 def run_arguments(mcmc: Any) -> tuple[tuple, dict]:
@@ -22,44 +19,44 @@ def run_arguments(mcmc: Any) -> tuple[tuple, dict]:
     return tuple(mcmc._args), dict(mcmc._kwargs)
 
 
-class Model:
-    """One model with its data, and what a trace at one draw shows of its sites.
+class _KindsOfSite(Messenger):
+    """Notes every kind of message. A trace leaves out requests for a key."""
 
-    Attributes
-    ----------
-    latent
-        The unconstrained shape of each continuous latent site, in the model's order.
-    draws
-        The given draws of the latent and deterministic sites, chain after chain.
-    chains
-        The length of each chain, if the draws had an axis for them.
-    improper
-        Why the density's integral is not the evidence, by site.
-    """
+    def __init__(self) -> None:
+        super().__init__()
+        self.kinds: set[str] = set()
+
+    def process_message(self, msg: dict) -> None:
+        self.kinds.add(msg["type"])
+
+
+class NumpyroModel(Model):
+    """What a trace at one draw shows of a model's sites."""
 
     def __init__(self, model: Callable, args: tuple, kwargs: dict, samples: Sites) -> None:
-        self.args, self.kwargs = args, kwargs
-        self.model = model
-        self.latent: dict[str, tuple[int, ...]] = {}
-        self.improper: dict[str, str] = {}
-        self.circular: list[str] = []
-        self.deterministic: list[str] = []
-        self.draws: Sites = {}
-        self._summed_out: list[str] = []
-        self._plate_depth = 0
+        super().__init__()
+        self.model, self.args, self.kwargs = model, args, kwargs
+        self._deterministic: list[str] = []
+        self._masked: list[str] = []
+        self._plate_depth, seen = 0, _KindsOfSite()
         # An abstract trace costs no compilation, and the data that it closes over stay concrete.
-        jax.eval_shape(lambda: self._survey(samples))
-        if not self.latent:
-            raise ValueError("The model has no continuous latent site.")
-        lengths = {name: len(self.draws[name]) for name in self.latent}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"The sites have different numbers of draws: {lengths}.")
-        name = next(iter(self.latent))
-        leading = np.shape(samples[name])[: np.ndim(samples[name]) - self.draws[name].ndim + 1]
-        self.chains = leading[1:] * leading[0] if len(leading) == 2 else ()
+        with seen:
+            jax.eval_shape(lambda: self._survey(samples))
+        self.require_draws()
+        if seen.kinds & {"param", "prng_key", "mutable"}:
+            self._require_no_chance()
+        if self._masked:
+            self._judge_masks()
 
     def _seeded(self, *args: Any, **kwargs: Any) -> Any:
         return handlers.seed(self.model, 0)(*args, **kwargs)
+
+    def _trace(self, draw: Sites, seed: int = 0) -> dict:
+        model = handlers.substitute(handlers.seed(self.model, seed), data=draw)
+        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+
+    def _first(self) -> Sites:
+        return {name: jnp.asarray(self.draws[name][0]) for name in self.latent}
 
     def _survey(self, samples: Sites) -> None:
         def stand_in(site: dict) -> Any:
@@ -69,9 +66,7 @@ class Model:
                     f"The plate {name!r} is subsampled, so the model gives only a random estimate "
                     "of its density. Pass the model with the full data."
                 )
-            if site["type"] != "sample" or site["is_observed"]:
-                return None
-            if site["fn"].support.is_discrete:
+            if site["type"] != "sample" or site["is_observed"] or site["fn"].support.is_discrete:
                 return None
             if name not in samples:
                 raise _missing(name)
@@ -79,21 +74,15 @@ class Model:
             return site["fn"].support.feasible_like(jnp.zeros(shape))
 
         traced = handlers.trace(handlers.substitute(self._seeded, substitute_fn=stand_in))
-        sites = traced.get_trace(*self.args, **self.kwargs)
-        has_data = any(s["type"] == "sample" and s["is_observed"] for s in sites.values())
-        for name, site in sites.items():
+        for name, site in traced.get_trace(*self.args, **self.kwargs).items():
             if site["type"] == "deterministic":
-                self.deterministic.append(name)
+                self._deterministic.append(name)
             elif site["type"] == "sample":
-                self._note(name, site, samples, has_data)
-            else:
-                continue
-            if name in samples and (name in self.latent or name in self.deterministic):
-                self.draws[name] = _rows(samples[name], jnp.shape(site["value"]), name)
-        for name in self.latent:
-            require_finite(self.draws[name], f"The site {name!r}")
+                self._note(name, site, samples)
+            if name in samples and (name in self.latent or name in self._deterministic):
+                self.keep(name, samples[name], site["value"])
 
-    def _note(self, name: str, site: dict, samples: Sites, has_data: bool) -> None:
+    def _note(self, name: str, site: dict, samples: Sites) -> None:
         law = site["fn"]
         depths = [-frame.dim for frame in site["cond_indep_stack"] if frame.dim is not None]
         self._plate_depth = max([self._plate_depth, *depths])
@@ -107,103 +96,80 @@ class Model:
                     f"The discrete site {name!r} was sampled, and the weights need a density on "
                     "continuous space. Enumerate it instead, and leave it out of the draws."
                 )
-            if not law.has_enumerate_support or not (has_data or site["infer"].get("enumerate")):
-                raise _missing(name)
-            self._summed_out.append(name)
+            if not site["infer"].get("enumerate"):
+                raise _missing(name, 'mark it with infer={"enumerate": "parallel"}')
+            self.summed_out.append(name)
             return
         self.latent[name] = dist.biject_to(law.support).inverse_shape(jnp.shape(site["value"]))
         for layer in _layers(law):
-            if isinstance(layer, dist.MaskedDistribution) and not _all_equal(layer._mask, True):
-                self.improper[name] = "has a masked prior"
+            # NeuTraReparam masks its base law, and adds the model's own priors as factors.
+            if isinstance(layer, dist.MaskedDistribution) and not name.endswith("_shared_latent"):
+                self._masked += [] if _all_equal(layer._mask, True) else [name]
             if isinstance(layer, dist.ImproperUniform):
                 self.improper[name] = "has an improper prior"
                 if name.endswith("_unwrapped"):
                     self.improper[name] = "is unwrapped by CircularReparam"
                     self.circular.append(name)
 
-    def flatten(self, sites: Sites) -> np.ndarray:
-        """Unconstrained sites as rows of one array."""
-        parts = [
-            np.reshape(sites[name], (-1, math.prod(shape))) for name, shape in self.latent.items()
-        ]
-        return np.concatenate(parts, axis=1)
+    def _require_no_chance(self) -> None:
+        """Refuse a density that depends on the seed: the sampler's own is not known."""
+        free = self.unconstrain(self._first())[0]
+        if self.log_density(free, 0) != self.log_density(free, 1):
+            raise ValueError(
+                "The model's density depends on its seed, through a random numpyro.param, a "
+                "network's weights that have no prior, or numpyro.prng_key. Give each a prior, or "
+                "fix them by sampling from numpyro.handlers.seed(model, 0)."
+            )
 
-    def _unflatten(self, vector: Any) -> dict[str, Any]:
-        ends = np.cumsum([math.prod(shape) for shape in self.latent.values()])
-        parts = jnp.split(vector, ends[:-1])
+    def _judge_masks(self) -> None:
+        """A masked prior is no fault where it marks missing data."""
+        sites = self._trace(self._first())
+        data = [s["value"] for s in sites.values() if s["type"] == "sample" and s["is_observed"]]
+        observed = np.concatenate([np.zeros(0), *map(np.ravel, data)])
+        for name in self._masked:
+            law, value = sites[name]["fn"], sites[name]["value"]
+            # With obs_mask, the entries that were observed are left as dummies.
+            if name.removesuffix("_unobserved") + "_observed" in sites and hasattr(law, "_mask"):
+                mask = np.reshape(law._mask, np.shape(law._mask) + (1,) * law.event_dim)
+                self.inert[name] = ~np.broadcast_to(mask, self.latent[name])
+            elif not np.isin(value, observed).all():
+                self.improper.setdefault(name, "has a masked prior")
+
+    def unconstrain(self, draw: Sites) -> tuple[Sites, Sites]:
+        sites = self._trace(draw)
+        supports = {name: sites[name]["fn"].support for name in draw}
+        free = {name: dist.biject_to(supports[name]).inv(draw[name]) for name in draw}
+        gaps = {name: _gap_to_bounds(supports[name], draw[name]) for name in draw}
+        for name, dummy in self.inert.items():
+            free[name] = jnp.where(dummy, 0, free[name])
+            gaps[name] = (
+                jnp.where(dummy, jnp.inf, gaps[name])
+                if dummy.shape == gaps[name].shape
+                else gaps[name]
+            )
+        return free, gaps
+
+    def constrain(self, free: Sites) -> Sites:
+        sites = constrain_fn(self._seeded, self.args, self.kwargs, free, True)
+        # None is fixed where it may use a summed-out site.
         return {
-            name: part.reshape(self.latent[name])
-            for name, part in zip(self.latent, parts, strict=True)
+            n: sites[n] for n in [*self.latent, *([] if self.summed_out else self._deterministic)]
         }
 
-    def unconstrain(self) -> tuple[Sites, Sites, Sites]:
-        """For each draw: its unconstrained sites, whether each is in its support, and on its edge.
-
-        A support may depend on other sites, so the model is traced draw by draw.
-        """
-
-        def one(draw: dict[str, Any]) -> tuple[dict, dict, dict]:
-            traced = handlers.trace(handlers.substitute(self._seeded, data=draw))
-            sites = traced.get_trace(*self.args, **self.kwargs)
-            supports = {name: sites[name]["fn"].support for name in draw}
-            free = {name: dist.biject_to(supports[name]).inv(draw[name]) for name in draw}
-            gaps = {name: _gap_to_bounds(supports[name], draw[name]) for name in draw}
-            outside = {name: jnp.any(gaps[name] < -1) for name in draw}
-            edge = {
-                name: jnp.any(gaps[name] <= 1) | ~jnp.isfinite(free[name]).all() for name in draw
-            }
-            return free, outside, edge
-
-        latent = {name: self.draws[name] for name in self.latent}
-        return batched(one, latent, "transforms")(latent)
-
-    def constrainer(self, example: np.ndarray) -> Callable:
-        """From unconstrained points to the latent sites, and the deterministic ones they fix."""
-        # None is fixed where it may use a summed-out site.
-        names = [*self.latent, *([] if self._summed_out else self.deterministic)]
-
-        def one(vector: Any) -> dict[str, Any]:
-            sites = constrain_fn(
-                self._seeded, self.args, self.kwargs, self._unflatten(vector), True
-            )
-            return {name: sites[name] for name in names}
-
-        return batched(one, example, "sites")
-
-    def log_density(self) -> Callable:
-        """The log joint with the Jacobian, as a function of one unconstrained point."""
-        model = self._seeded
-        if self._summed_out:
+    def log_density(self, free: Sites, seed: int = 0) -> Any:
+        model = handlers.seed(self.model, seed)
+        if self.summed_out:
             from numpyro.contrib.funsor import config_enumerate, enum
 
             model = enum(config_enumerate(model), -self._plate_depth - 1)
-
-        def log_density(vector: Any) -> Any:
-            sites = self._unflatten(vector)
-            return -potential_energy(
-                model, self.args, self.kwargs, sites, enum=bool(self._summed_out)
-            )
-
-        return log_density
+        return -potential_energy(model, self.args, self.kwargs, free, enum=bool(self.summed_out))
 
 
-def _missing(name: str) -> ValueError:
+def _missing(name: str, if_latent: str = "include its draws") -> ValueError:
     return ValueError(
         f"The model samples {name!r}, which is neither observed nor in the draws. If it is the "
-        "data, pass it in model_args or model_kwargs; if it is latent, include its draws."
+        f"data, pass it in model_args or model_kwargs; if it is latent, {if_latent}."
     )
-
-
-def _rows(values: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """One row a draw, whether or not the chains have their own axis."""
-    array = np.asarray(values)
-    array = array if array.dtype.kind in "biuf" else as_numbers(values, f"The site {name!r}")
-    leading = array.ndim - len(shape)
-    if leading not in (1, 2) or array.shape[leading:] != shape:
-        raise ValueError(
-            f"The site {name!r} has shape {shape} in the model, but its draws have {array.shape}."
-        )
-    return np.array(array.reshape(math.prod(array.shape[:leading]), *shape))
 
 
 def _layers(law: Any) -> Iterator[Any]:

@@ -1,0 +1,50 @@
+"""Draws that have weights of their own."""
+
+import numpy as np
+
+from jaxkint.numerics import Numbers, namespace
+from jaxkint.results.status import Flag, Status, flag_if
+from jaxkint.results.tails import pareto_shape, tail_size
+
+# Past this Pareto shape, importance sampling needs more draws than anyone has (Vehtari, Simpson,
+# Gelman, Yao and Gabry).
+_MAX_PARETO_SHAPE = 0.7
+# A tail whose largest weight is below this many average ones does no harm, whatever its shape.
+_HARMLESS = 3.0
+_MIN_EFFECTIVE_SIZE = 40
+# Weights follow a schedule if their steps are this small beside their spread, in squares.
+_SMOOTH = 0.02
+
+
+def normalised(log_weights: Numbers) -> tuple[Numbers, Numbers]:
+    """Weights that sum to one, and the log of their sum before."""
+    xp, top = namespace(log_weights), log_weights.max()
+    weights = xp.exp(log_weights - top)
+    return weights / weights.sum(), top + xp.log(weights.sum())
+
+
+def exchangeable_order(weights: Numbers) -> Numbers:
+    """The rows as they come; but shuffled if they follow a schedule, as nested sampling's do."""
+    xp, n = namespace(weights), len(weights)
+    scheduled = (xp.diff(weights) ** 2).mean() < _SMOOTH * weights.var()
+    return xp.where(scheduled, np.random.default_rng(0).permutation(n), np.arange(n))
+
+
+def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
+    """Rows in increasing order, each as often as its weight asks: systematic resampling."""
+    xp, edges = namespace(weights, offset), weights.cumsum()
+    rows = xp.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1])
+    return xp.minimum(rows, len(weights) - 1)
+
+
+def judge_weights(weights: Numbers) -> Status:
+    """Flag weights that sum to one, if a few of them may dominate."""
+    xp, n = namespace(weights), len(weights)
+    largest, size = n * xp.sort(weights)[-tail_size(n) - 1 :], 1 / (weights @ weights)
+    shape = pareto_shape((largest[1:] - largest[0])[None])[0]
+    heavy = (shape > _MAX_PARETO_SHAPE) & (largest[-1] > _HARMLESS)
+    few = size < min(_MIN_EFFECTIVE_SIZE, n / 2)
+    code = flag_if(heavy | few, Flag.HEAVY_WEIGHTS) | flag_if(xp.isnan(size), Flag.NOT_FINITE)
+    if xp is not np or not code:
+        return Status(code)
+    return Status(code, ((Flag.HEAVY_WEIGHTS, f"Pareto k {shape:.2f}, effective size {size:.0f}"),))
