@@ -55,7 +55,7 @@ def small_logistic():
 
 
 def banana():
-    return on_grid(lambda x: -(x[0] ** 2) / 2 - (x[1] - 0.6 * x[0] ** 2) ** 2, (-7, 7), (-5, 34))
+    return on_grid(lambda x: -(x[0] ** 2) / 2 - (x[1] - 0.6 * x[0] ** 2) ** 2, (-9, 9), (-7, 55))
 
 
 def two_modes():

@@ -16,6 +16,8 @@ PAGES = {
 }
 
 
+# Other packages warn of their own dependencies.
+@pytest.mark.filterwarnings("ignore", "error::jaxkint.AccuracyWarning")
 @pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
 def test_examples_run(page):
     exec(compile("\n".join(PAGES[page]), page, "exec"), {})

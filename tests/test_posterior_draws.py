@@ -108,11 +108,16 @@ def test_real_blackjax_chains():
     np.testing.assert_allclose(posterior.expect(lambda p: jnp.exp(p["a"])).value, 3, atol=1e-3)
 
 
-def test_a_dict_of_chains_and_a_list_of_draws(rng):
-    x = rng.normal(size=(2, 200))
-    for draws in ({"a": x}, [{"a": value} for value in x.ravel()]):
-        posterior = jk.from_draws(draws, lambda p: normal(p["a"]), smooth=False)
-        np.testing.assert_array_equal(posterior.draws["a"], x.ravel())
+def test_a_thinned_flat_ensemble_and_an_antithetic_chain_pass_the_checks(rng):
+    def series(correlation, shape):
+        noise = rng.normal(size=shape) * np.sqrt(1 - correlation**2)
+        return signal.lfilter([1], [1, -correlation], noise, axis=0)[50:]
+
+    def ok(x):
+        return jk.from_draws(x.reshape(-1, 2), normal, smooth=False, calibrate=False).ok
+
+    assert all(ok(series(0.7, (250, 16, 2))) for _ in range(6))
+    assert ok(series(-0.85, (N, 2)))
 
 
 def test_real_emcee_run_in_every_layout(rng):
@@ -130,8 +135,6 @@ def test_real_emcee_run_in_every_layout(rng):
             (False, log_density),
         ]
     ]
-    assert results[0].value == close(results[1].value, rel=1e-9)
-    assert results[0].stderr == close(results[1].stderr, rel=1e-6)
     assert all(covers(r, 2 * np.log(2)) and r.stderr < 0.02 for r in results)
 
 

@@ -8,12 +8,14 @@ import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from dense import close
-from numpyro.infer import MCMC, NUTS, Predictive
-from numpyro.infer.reparam import CircularReparam
+from numpyro.infer import MCMC, NUTS, SA, HMCGibbs, Predictive
+from numpyro.infer.autoguide import AutoDiagonalNormal
+from numpyro.infer.reparam import CircularReparam, NeuTraReparam
 from scipy import special, stats
 
 import jaxkint as jk
 from jaxkint.posterior.sources import batches
+from jaxkint.posterior.sources.runs import read_run, read_samples
 from jaxkint.posterior.sources.sites import run_arguments
 
 COUNTS = np.array([3, 1, 4, 1, 5])
@@ -112,14 +114,6 @@ def test_missing_sites_and_other_data(mcmc):
         jk.from_numpyro(MCMC(NUTS(poisson), num_warmup=1, num_samples=1))
 
 
-def test_a_forgotten_binary_outcome_is_not_summed_out():
-    def model(y=None):
-        numpyro.sample("y", dist.Bernoulli(numpyro.sample("p", dist.Beta(2, 2))), obs=y)
-
-    with pytest.raises(ValueError, match="'y'"):
-        jk.from_model(model, {"p": np.linspace(0.1, 0.9, 99)})
-
-
 def test_constrained_sites_without_data_have_log_evidence_zero():
     def model():
         numpyro.sample("simplex", dist.Dirichlet(jnp.array([2.0, 3, 4])))
@@ -176,6 +170,8 @@ def test_discrete_sites_are_summed_out_or_refused(rng):
     terms = np.array([0.7, 0.3]) * stats.norm.pdf(y, [0, 1], np.sqrt(2))
     posterior = jk.from_numpyro(run(model))
     assert posterior.log_evidence(0).value == close(np.log(terms.sum()), abs=1e-3)
+    with pytest.raises(ValueError, match="'shift' was summed out"):
+        posterior.expect(lambda s: s["shift"])
     with pytest.raises(ValueError, match="discrete site 'shift'"):
         jk.from_model(model, {"mean": rng.normal(size=99), "shift": np.ones(99, int)})
 
@@ -273,5 +269,121 @@ def test_a_large_data_set_is_evaluated_in_small_batches(monkeypatch):
     data, counts = jnp.ones(2_000_000), []
     monkeypatch.setattr(batches, "progress", lambda starts, _: counts.append(len(starts)) or starts)
     x = np.arange(20, dtype=np.float32)
-    np.testing.assert_allclose(batches.batched(lambda v: jnp.max(v * data), x, "")(x), x)
+    np.testing.assert_allclose(batches.Batched(lambda v: jnp.max(v * data), x, "")(x), x)
     assert counts[0] >= 3
+
+
+def short_run(sampler, *args, **options):
+    mcmc = MCMC(sampler, num_warmup=100, num_samples=200, progress_bar=False)
+    mcmc.run(jax.random.key(0), *args, **options)
+    return mcmc
+
+
+def test_float64_draws_far_from_the_origin(rng):
+    def model():
+        numpyro.sample("x", dist.Normal(10_000.0, 0.01))
+
+    posterior = jk.from_model(model, {"x": rng.normal(10_000, 0.01, 3000)}, smooth=False)
+    assert posterior.log_evidence().value == close(0, abs=1e-4)
+    assert posterior.expect(lambda s: s["x"]).value == close(10_000, abs=1e-6)
+
+
+def test_a_density_that_depends_on_the_seed_is_refused(rng):
+    def model():
+        centre = numpyro.param("centre", lambda key: jax.random.normal(key))
+        numpyro.sample("x", dist.Normal(centre))
+
+    draws = {"x": rng.normal(size=99)}
+    with pytest.raises(ValueError, match="depends on its seed"):
+        jk.from_model(model, draws)
+    assert len(read_samples(numpyro.handlers.seed(model, 0), draws, (), None).points) == 99
+
+
+def test_data_that_changed_after_the_run_and_a_run_that_only_warmed_up():
+    counts = COUNTS.copy()
+    mcmc = MCMC(NUTS(poisson), num_warmup=50, num_samples=50, progress_bar=False)
+    mcmc.warmup(jax.random.key(0), 5, counts)
+    with pytest.raises(ValueError, match="only warmed up"):
+        jk.from_numpyro(mcmc)
+    mcmc.run(jax.random.key(1), 5, counts)
+    counts[0] += 1
+    with pytest.raises(ValueError, match="changed since the run"):
+        jk.from_numpyro(mcmc)
+
+
+def test_a_gibbs_run_keeps_its_positive_site_and_its_divergences():
+    def model():
+        numpyro.sample("x", dist.Normal(0, numpyro.sample("precision", dist.Gamma(3, 2)) ** -0.5))
+
+    def step(rng_key, gibbs_sites, hmc_sites):
+        return {"precision": dist.Gamma(3.5, 2 + hmc_sites["x"] ** 2 / 2).sample(rng_key)}
+
+    sampler = HMCGibbs(NUTS(model, 2.2, adapt_step_size=False), step, ["precision"])
+    mcmc = short_run(sampler, extra_fields=("hmc_state.diverging",))
+    draws = read_run(mcmc, None, None)
+    np.testing.assert_allclose(np.exp(draws.points[:, 0]), mcmc.get_samples()["precision"], 1e-5)
+    assert draws.divergences == mcmc.get_extra_fields()["hmc_state.diverging"].sum() > 0
+
+
+def test_a_forgotten_binary_outcome_beside_other_data(rng):
+    def model(y=None):
+        p = numpyro.sample("p", dist.Beta(2, 2))
+        numpyro.sample("other", dist.Bernoulli(p), obs=1)
+        numpyro.sample("y", dist.Bernoulli(p), obs=y)
+
+    with pytest.raises(ValueError, match="'y'.*enumerate"):
+        jk.from_model(model, {"p": rng.beta(3, 2, 99)})
+
+
+def test_sites_that_are_dicts_empty_or_complex(rng):
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        numpyro.sample("none", dist.Normal().expand([0]))
+        numpyro.deterministic("parts", {"twice": 2 * x, "wave": jnp.exp(1j * x)})
+
+    posterior = jk.from_model(model, prior_draws(model), smooth=False)
+    table = posterior.summary()
+    assert list(table.index) == ["x", "parts.twice", "parts.wave.real", "parts.wave.imag"]
+    np.testing.assert_allclose(table["mean"], [0, 0, np.exp(-0.5), 0], atol=1e-4)
+    assert posterior.expect(lambda s: s).value["none"].shape == (0,)
+
+
+def test_a_model_without_gradients():
+    def model():
+        x = numpyro.sample("x", dist.Normal())
+        shape = jax.ShapeDtypeStruct((), x.dtype)
+        numpyro.factor("outside", jax.pure_callback(np.sin, shape, x, vmap_method="sequential"))
+
+    draws = read_run(short_run(SA(model)), None, None)
+    x = draws.points[:, 0]
+    assert draws.scores is None
+    np.testing.assert_allclose(draws.log_density, stats.norm.logpdf(x) + np.sin(x), atol=1e-5)
+
+
+def imputed():
+    missing = numpyro.sample("missing", dist.Normal().expand([1]).mask(False))
+    numpyro.sample("y", dist.Normal(), obs=jnp.concatenate([jnp.ones(1), missing]))
+
+
+def partly_observed():
+    with numpyro.plate("rows", 2):
+        numpyro.sample("y", dist.Normal(), obs=jnp.ones(2), obs_mask=jnp.array([True, False]))
+
+
+def test_masks_for_missing_data_and_neutra_leave_the_evidence_defined(rng):
+    x = rng.normal(size=(3000, 2)) * [1e4, 1]
+
+    def model():
+        numpyro.sample("x", dist.Normal(0, 2))
+        numpyro.sample("y", dist.Normal(), obs=1.0)
+
+    guide = AutoDiagonalNormal(model)
+    numpyro.handlers.seed(guide, 0)()
+    neutra = NeuTraReparam(guide, {"auto_loc": jnp.zeros(1), "auto_scale": jnp.full(1, 2.0)})
+    for masked_model, draws in [
+        (imputed, {"missing": x[:, 1:]}),
+        (partly_observed, {"y_unobserved": x}),
+        (neutra.reparam(model), {"auto_shared_latent": x[:, 1:]}),
+    ]:
+        evidence = jk.from_model(masked_model, draws, smooth=False).log_evidence()
+        assert evidence.value == close(stats.norm.logpdf(1), abs=1e-4)

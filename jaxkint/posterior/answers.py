@@ -74,13 +74,12 @@ class Functions(NamedTuple):
             low = xp.minimum(low, self.at_proposals.min(1))
             high = xp.maximum(high, self.at_proposals.max(1))
         rows, weights = self.fit.layout
-        terms = f[:, rows] * weights
+        # A draw of little weight says little of the tail. The large weights are judged apart.
+        terms = f[:, rows] * xp.minimum(weights * self.fit.size, 1)
         # Counted as the number of equally weighted draws that they are worth.
         events = safe_divide(((terms != 0) @ weights) ** 2, (terms != 0) @ weights**2) + 0.5
         code = flag_if(((events > 1) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
-        code = code | flag_if(
-            has_heavy_tail(xp.sort(terms, axis=1) * self.fit.size), Flag.HEAVY_TAIL
-        )
+        code = code | flag_if(has_heavy_tail(xp.sort(terms, axis=1)), Flag.HEAVY_TAIL)
         value = self.median + self.unit * xp.clip(found.value, low, high)
         return Answer(value, self.unit * found.stderr, code)
 
@@ -171,10 +170,11 @@ def answer(
 ) -> Any:
     """``ask(functions, *rest)`` for the columns of `values`, or `proposed` at the proposals."""
     given = (fit._replace(proposals=None), values, proposed, rest)
-    given = jax.lax.stop_gradient(given) if is_traced(given) else given
-    return (_answer if namespace(given := of_one_kind(given)) is np else _traced)(
-        ask, plain, *given
-    )
+    given = of_one_kind(jax.lax.stop_gradient(given) if is_traced(given) else given)
+    if namespace(given) is np:
+        return _answer(ask, plain, *given)
+    # XLA would otherwise work through the known arrays while it compiles, and slowly.
+    return _traced(ask, plain, *jax.lax.optimization_barrier(given))
 
 
 def _answer(

@@ -78,11 +78,13 @@ def bridge(
     at_new: Numbers,
     importance: Numbers,
     barred: Numbers = np.False_,
+    outermost: Numbers = 0.0,
 ) -> Bridge:
     """From log p - log q at the draws, and at new points ``(REPLICATES, m)``.
 
     The new points are the first m of each set of proposals, whose `importance` weights under q
     have the same layout. `barred` marks new points where the sampler may have been unable to go.
+    Where weights leave the draws' tails thin, one draw there stands for the mass `outermost`.
     """
     xp, m = namespace(at_draws, at_new), at_new.shape[1]
     of_new = importance[:, :m] / importance[:, :m].mean()
@@ -116,6 +118,8 @@ def bridge(
         _ODDS[0] * xp.minimum(1 / (b.size * weights.max()), 1),
         _ODDS[1],
     )
+    # Such draws understate their own noise.
+    odds = xp.where(outermost > 0, 1 / b.size, odds)
     level = solve(level, odds)
     a, b, slope = sides(level, odds)
     excess = of_new * (b - 1) / b.size
@@ -125,14 +129,18 @@ def bridge(
     log_mass = both_sides(weights, -a / slope, excess.sum(1) / slope)._replace(value=level)
     # Past an outermost point lies about as much again as it corrects. More than one draw's
     # chance would have shown in the draws.
-    past = xp.minimum(of_new * abs(xp.expm1(at_new - level)) / b.size, weights.max())
+    chance = xp.maximum(weights.max(), outermost)
+    past = xp.minimum(of_new * abs(xp.expm1(at_new - level)) / b.size, chance)
     # Where b has levelled off, the draws carry the mass, if any of them fell there.
     left = past * (b * odds > (1 + odds) / 2)
-    left = left * xp.exp(-left.sum() / weights.max())
+    left = left * xp.exp(-left.sum() / chance)
     ratio = xp.exp(xp.minimum(at_new - level, math.log(b.size) / 2))
     left = left + barred * of_new * abs(ratio - 1) / b.size
-    *missed, unexplored = (
-        xp.pad(part, padding).ravel() for part in (past, left, barred * of_new * ratio / b.size)
+    # Past thin tails the density is as smooth as before, which it is not past a divergence.
+    unexplored = barred * (outermost == 0) * of_new * ratio / b.size
+    past_and_left, unexplored = (
+        xp.pad(xp.stack([past, left]), ((0, 0), *padding)),
+        xp.pad(unexplored, padding),
     )
     log_mass = log_mass.with_bias(unresolved=past.max() + left.sum())
     return Bridge(
@@ -140,8 +148,8 @@ def bridge(
         at_proposals=at_proposals.ravel(),
         shares=shares.ravel(),
         log_mass=log_mass,
-        missed=xp.stack(missed),
-        unexplored=unexplored,
+        missed=past_and_left.reshape(2, -1),
+        unexplored=unexplored.ravel(),
         leak=xp.zeros_like(level),
         rough=~(overlap >= _MIN_OVERLAP),
     )

@@ -35,6 +35,8 @@ _LOW_SHARE = 0.02
 _LOST_POINTS, _EDGE_DRAWS = 8, 16
 # Users write minus infinity, NaN or a huge negative number for no density.
 _NO_DENSITY = 1e5
+# In standard deviations past the outermost draw.
+_JUST_PAST = 1.0
 
 
 class Findings(NamedTuple):
@@ -71,10 +73,14 @@ def check_mode(
     central = -xp.minimum(abs(mode.draws.x), 5).sum(0)
     flipped = testable & ~close & (xp.corrcoef(central, mode.log_density)[0, 1] < -0.5)
 
-    wall, (_, importance, at_new) = np.False_, mode.proposals
+    wall, (placed, importance, at_new) = np.False_, mode.proposals
     if at_new is not None:
         of_new = evaluated(importance / importance.mean(), at_new.shape[1]).reshape(at_new.shape)
-        wall = (misfit < _NEAR) & (xp.sum(of_new * ~(at_new > level - _NO_DENSITY)) >= _LOST_POINTS)
+        # Far out, a steep density is as low as none.
+        reach = abs(mode.draws.x).max(1, keepdims=True) + _JUST_PAST
+        near = (abs(evaluated(placed.x, at_new.shape[1])) < reach).all(0).reshape(at_new.shape)
+        lost = near & ~(at_new > level - _NO_DENSITY)
+        wall = (misfit < _NEAR) & (xp.sum(of_new * lost) >= _LOST_POINTS)
     short, sharp = _stops_short(mode, level, xp.maximum(1 - misfit / CLOSE, 0), false_alarm / 4)
 
     z = mode.z_scores(bridge) * (close | (at_new is not None))

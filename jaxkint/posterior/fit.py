@@ -12,7 +12,13 @@ from jaxkint.posterior.chains import Layout, lay_out
 from jaxkint.posterior.checks import FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER, Findings, check_mode
 from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, mode_masses, set_size
 from jaxkint.posterior.gaussian import can_fit_matrix
-from jaxkint.posterior.importance import exchangeable_order, judge_weights, normalised, resampled
+from jaxkint.posterior.importance import (
+    Weighing,
+    exchangeable_order,
+    judge_weights,
+    normalised,
+    resampled,
+)
 from jaxkint.posterior.jumps import score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate
 from jaxkint.posterior.modes import find_modes
@@ -88,7 +94,7 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
     *arrays, log_weights = arrays if searched else jax.lax.stop_gradient(arrays)
     xp, (n, d), density = namespace(arrays), draws.points.shape, draws.source.density
     even = everyone = jax.tree.map(xp.asarray, lay_out(np.arange(n), n))
-    picked, weighing = xp.arange(n), Status(np.int32(0))
+    picked, weighing = xp.arange(n), Weighing(Status(np.int32(0)), np.float32(0))
     if log_weights is not None:
         # Each draw is repeated as its weight asks. The fit then sees a chain that lingers.
         given = normalised(log_weights)[0]
@@ -121,9 +127,10 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
         x = (own.T - target.centre.astype(wide)) / target.scale.astype(wide)
         rows = Rows(x, log_density, own_scores)
         evaluate = None if density is None else target.function(partition, density)
-        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, min(1, 2 / len(groups)))
-
+        effort = min(1, 2 / len(groups))
+        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, effort, weighing.outermost)
         mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
+
         bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
         if rows.scores is not None:
             directions = find_directions(rows.points, rows.scores, layout.weights)
@@ -154,14 +161,13 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
     log_shares, rough = _log_shares(modes, even, labels, draws.source.epsilon)
 
     stuck = len(groups) > 1 and is_stuck(labels, draws.run.chains)
-    status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough)
+    status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough, weighing)
     shares = xp.exp(log_shares.value)[:, None] * modes.weights.best
     weights = _scatter(modes.mode.layout.rows.ravel(), shares.ravel(), n)
     proposed = each(lambda mode: mode.target.points(mode.proposals.placed.x), modes.mode)
     proposals = draws.constrain(proposed.reshape(-1, d))
     weights = xp.where(trusted, weights, _scatter(everyone.rows, everyone.weights, n))
-    fit = Fit(modes, partition, log_shares, proposals, everyone, trusted, weights)
-    return fit, status | weighing
+    return Fit(modes, partition, log_shares, proposals, everyone, trusted, weights), status
 
 
 def _scatter(rows: Numbers, values: Numbers, n: int) -> Numbers:

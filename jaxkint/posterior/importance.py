@@ -1,5 +1,7 @@
 """Draws that have weights of their own."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxkint.numerics import Numbers, namespace
@@ -11,6 +13,8 @@ from jaxkint.results.tails import pareto_shape, tail_size
 _MAX_PARETO_SHAPE = 0.7
 # A tail whose largest weight is below this many average ones does no harm, whatever its shape.
 _HARMLESS = 3.0
+# Bounded weights have a shape below zero, and its estimate errs by about half of this.
+_UNBOUNDED_SHAPE = 0.2
 _MIN_EFFECTIVE_SIZE = 40
 # Weights follow a schedule if their steps are this small beside their spread, in squares.
 _SMOOTH = 0.02
@@ -37,7 +41,15 @@ def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
     return xp.minimum(rows, len(weights) - 1)
 
 
-def judge_weights(weights: Numbers) -> Status:
+class Weighing(NamedTuple):
+    """The verdict on some weights."""
+
+    status: Status
+    #: The largest, if they seem to grow without bound towards the tails; and otherwise zero.
+    outermost: Numbers
+
+
+def judge_weights(weights: Numbers) -> Weighing:
     """Flag weights that sum to one, if a few of them may dominate."""
     xp, n = namespace(weights), len(weights)
     largest, size = n * xp.sort(weights)[-tail_size(n) - 1 :], 1 / (weights @ weights)
@@ -45,6 +57,6 @@ def judge_weights(weights: Numbers) -> Status:
     heavy = (shape > _MAX_PARETO_SHAPE) & (largest[-1] > _HARMLESS)
     few = size < min(_MIN_EFFECTIVE_SIZE, n / 2)
     code = flag_if(heavy | few, Flag.HEAVY_WEIGHTS) | flag_if(xp.isnan(size), Flag.NOT_FINITE)
-    if xp is not np or not code:
-        return Status(code)
-    return Status(code, ((Flag.HEAVY_WEIGHTS, f"Pareto k {shape:.2f}, effective size {size:.0f}"),))
+    facts = f"Pareto k {shape:.2f}, effective size {size:.0f}" if xp is np and code else ""
+    status = Status(code, ((Flag.HEAVY_WEIGHTS, facts),) if facts else ())
+    return Weighing(status, largest[-1] / n * ((shape > _UNBOUNDED_SHAPE) | few))

@@ -29,6 +29,8 @@ def stray_jacobian(draws: Draws, fit: Fit) -> str | None:
     # A proposal may fall past a side that no draw reaches, and then has no weight.
     by_values = bridge.correct(weights, t, t, np.where(np.isfinite(new), new, mean[:, None]))
     shift, gap = (t - mean[:, None]) ** 2 @ weights, by_values.value - mean
-    log_odds = shift * (gap - shift / 2) / (variance_of_mean(t, weights) + by_values.stderr**2)
+    # Its probes of bias are left out, as they assume that the draws follow the values.
+    noise = variance_of_mean(t, weights) + (by_values.errors[:, :-3] ** 2).sum(1)
+    log_odds = shift * (gap - shift / 2) / noise
     worst = np.nan_to_num(log_odds).argmax()
     return names[worst] if log_odds[worst] > np.log(_ODDS * len(names)) else None

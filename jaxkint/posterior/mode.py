@@ -94,6 +94,8 @@ class Mode(NamedTuple):
     maps: Map
     draws: Placed
     proposals: Proposals
+    #: See `Weighing`.
+    outermost: Numbers
     #: Whether any of the sampler's transitions diverged.
     diverged: Numbers = np.False_
 
@@ -120,19 +122,25 @@ class Mode(NamedTuple):
         else:
             barred = self._barred(placed, importance, at_new)
             found = bridge(
-                weights, self.log_ratio, at_new, importance.reshape(REPLICATES, -1), barred
+                weights,
+                self.log_ratio,
+                at_new,
+                importance.reshape(REPLICATES, -1),
+                barred,
+                self.outermost,
             )
         xp = namespace(found)
         value = found.log_mass.value + xp.log(self.target.scale).sum()
         return found._replace(log_mass=found.log_mass._replace(value=value))
 
     def _barred(self, placed: Placed, importance: Numbers, at_new: Numbers) -> Numbers:
-        """After divergences: the new points past the last draw, on the side with the most mass."""
+        """If the draws may stop short: the new points past them, on the side with most mass."""
         xp, x = namespace(self, at_new), self.draws.x
         new, importance = (evaluated(a, at_new.shape[1]) for a in (placed.x, importance))
         past = xp.concatenate([new < x.min(1, keepdims=True), new > x.max(1, keepdims=True)])
         worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - self.level_and_misfit[0], 0))).ravel()
-        return self.diverged & past[(past @ (worth * importance)).argmax()].reshape(REPLICATES, -1)
+        short = self.diverged | (self.outermost > 0)
+        return short & past[(past @ (worth * importance)).argmax()].reshape(REPLICATES, -1)
 
     def z_scores(self, bridge: Bridge) -> Numbers:
         """Of the identity, for some coordinates and their sizes: standard normal if it holds."""
@@ -177,6 +185,7 @@ def fit_mode(
     seeds: Numbers,
     sizes: tuple[int, int],
     effort: float,
+    outermost: Numbers,
 ) -> Mode:
     """Fit both maps to the standardised `rows`, and draw from them."""
     single = jax.tree.map(lambda a: a.astype(np.float32, copy=False), rows)
@@ -195,7 +204,9 @@ def fit_mode(
     scored = rows.scores is not None
     draws = _place(maps, x, halves(x), Map.at, scored)._replace(x=x)
     proposals = propose(maps, x, evaluate, seeds, sizes, scored=scored)
-    return Mode(layout, target, rows.log_density, single.scores, count, maps, draws, proposals)
+    return Mode(
+        layout, target, rows.log_density, single.scores, count, maps, draws, proposals, outermost
+    )
 
 
 def propose(

@@ -327,7 +327,8 @@ def build_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> Posterior
         transform = stray_jacobian(draws, fit)
     if transform:
         fact = f"the values seem to be the density of {transform}: take its log Jacobian off them"
-        status = Status(np.int32(Flag.MISMATCH), ((Flag.MISMATCH, fact),)) | status
+        others = [detail for detail in status.details if detail[0] != Flag.MISMATCH]
+        status = Status(status.code | int(Flag.MISMATCH), (*others, (Flag.MISMATCH, fact)))
         fit = fit._replace(trusted=np.False_, weights=fit.plain_weights)
     status.warn()
     run, ratio = dataclasses.replace(draws.run, log_ratio=None), draws.run.log_ratio

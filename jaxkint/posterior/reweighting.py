@@ -36,4 +36,4 @@ def reweighted(
         xp.hypot(before.stderr, mean.stderr[0] / mass),
     )
     fit = fit._replace(layout=layout._replace(weights=slots), weights=weights, ratio=after)
-    return fit, judge_weights(fit.plain_weights)
+    return fit, judge_weights(fit.plain_weights).status
