@@ -257,7 +257,7 @@ def leave_one_out(runs):
 
 def speed():
     rows = []
-    for name in ("logistic_2", "regression_8", "varying_intercepts"):
+    for name in ("logistic_2", "varying_intercepts"):
         case = CASES[name]()
         posterior = jk.from_draws(nuts(name, "float32", 1)[0], case.log_density)
         tilts = np.linspace(-0.5, 0.5, 200, dtype=np.float32) / np.float32(case.truth[1][0])

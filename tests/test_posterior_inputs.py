@@ -55,6 +55,7 @@ def by_name(p):
         (X.swapaxes(0, 1), VALUES.T.ravel(), None),
         (list(X), normal, None),
         (list(X), list(VALUES), None),
+        (list(X), lambda x: -(x[0] ** 2 + x[1] ** 2 + x[2] ** 2) / 2, None),
         (X.tolist(), normal, None),
         ([pd.DataFrame(chain) for chain in X], normal, None),
         ({"a": X[..., 0], "b": X[..., 1:]}, by_name, None),
@@ -62,6 +63,12 @@ def by_name(p):
         ([{"a": chain[:, 0], "b": chain[:, 1:]} for chain in X], by_name, None),
         (Layer(X[..., :2], X[..., 2]), summed, None),
         ([X[..., :1], (X[..., 1], X[..., 2])], summed, BY_CHAIN),
+        (pd.DataFrame(ROWS).assign(chain=np.arange(800) // 200, draw=0), VALUES, None),
+        (
+            pd.DataFrame(ROWS, pd.MultiIndex.from_product([range(4), range(200)], names=BY_CHAIN)),
+            normal,
+            None,
+        ),
         (LABELLED, by_name, None),
         (LABELLED.transpose("k", "draw", "chain"), xr.DataArray(VALUES.T, dims=BY_STEP), None),
         (LABELLED.stack(pooled=BY_CHAIN), VALUES, None),
@@ -112,6 +119,14 @@ def test_two_valid_readings_are_refused_until_axes_says_which(shape, pack, as_on
         read(draws, summed)
     assert read(draws, summed, axes=["draw"]).points.shape[1] == as_one
     assert read(draws, summed, axes=as_chains[0]).points.shape[1] == as_chains[1]
+
+
+def test_long_lists_are_arrays(rng):
+    x = rng.normal(size=(32, 200, 2))
+    assert read(list(x), normal).run.chains == read(x, normal).run.chains == (200,) * 32
+    assert read(list(x[..., 0].T), normal).points.shape == (200, 32)
+    blocks = read([x[..., 0], x[..., 1]], np.zeros((32, 200)), axes=BY_CHAIN)
+    np.testing.assert_array_equal(blocks.points, x.reshape(-1, 2))
 
 
 def test_many_short_chains_are_not_read_the_other_way_round(rng):

@@ -306,7 +306,7 @@ def test_data_that_changed_after_the_run_and_a_run_that_only_warmed_up():
     with pytest.raises(ValueError, match="only warmed up"):
         jk.from_numpyro(mcmc)
     mcmc.run(jax.random.key(1), 5, counts)
-    counts[0] += 1
+    counts[:] = 0
     with pytest.raises(ValueError, match="changed since the run"):
         jk.from_numpyro(mcmc)
 
@@ -318,7 +318,7 @@ def test_a_gibbs_run_keeps_its_positive_site_and_its_divergences():
     def step(rng_key, gibbs_sites, hmc_sites):
         return {"precision": dist.Gamma(3.5, 2 + hmc_sites["x"] ** 2 / 2).sample(rng_key)}
 
-    sampler = HMCGibbs(NUTS(model, 2.2, adapt_step_size=False), step, ["precision"])
+    sampler = HMCGibbs(NUTS(model, step_size=2.2, adapt_step_size=False), step, ["precision"])
     mcmc = short_run(sampler, extra_fields=("hmc_state.diverging",))
     draws = read_run(mcmc, None, None)
     np.testing.assert_allclose(np.exp(draws.points[:, 0]), mcmc.get_samples()["precision"], 1e-5)
@@ -335,7 +335,7 @@ def test_a_forgotten_binary_outcome_beside_other_data(rng):
         jk.from_model(model, {"p": rng.beta(3, 2, 99)})
 
 
-def test_sites_that_are_dicts_empty_or_complex(rng):
+def test_sites_that_are_dicts_empty_or_complex(tmp_path):
     def model():
         x = numpyro.sample("x", dist.Normal())
         numpyro.sample("none", dist.Normal().expand([0]))
@@ -346,6 +346,9 @@ def test_sites_that_are_dicts_empty_or_complex(rng):
     assert list(table.index) == ["x", "parts.twice", "parts.wave.real", "parts.wave.imag"]
     np.testing.assert_allclose(table["mean"], [0, 0, np.exp(-0.5), 0], atol=1e-4)
     assert posterior.expect(lambda s: s).value["none"].shape == (0,)
+    posterior.to_xarray().to_netcdf(tmp_path / "sites.nc")
+    again = read_samples(model, xr.load_datatree(tmp_path / "sites.nc"), (), None)
+    np.testing.assert_array_equal(again.sites["x"], posterior.draws["x"])
 
 
 def test_a_model_without_gradients():

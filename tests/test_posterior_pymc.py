@@ -76,6 +76,9 @@ def test_models_without_a_density_or_an_evidence(rng):
         pm.Normal("y", pm.Flat("x"), observed=0.0)
     with pytest.warns(jk.AccuracyWarning, match="IMPROPER.*'x'"):
         jk.from_pymc({"x": rng.normal(size=1000)}, flat, smooth=False).log_evidence()
+    with pm.Model() as correlated:
+        pm.LKJCholeskyCov("x", n=2, eta=2, sd_dist=pm.Gamma.dist(4, 4, shape=2), compute_corr=False)
+    assert "LKJ" in read_pymc(prior(correlated, 50), correlated).source.evidence_faults[0][1]
     with pm.Model() as discrete:
         pm.Normal("x", pm.Poisson("count", 3))
     with pytest.raises(ValueError, match="'count' is discrete"):

@@ -95,6 +95,18 @@ def test_weights_and_ratios_are_saved(rng, tmp_path):
     again = jk.from_draws(tree, lambda p: normal(p["x"]))
     np.testing.assert_allclose(again.weights, first.weights, rtol=1e-6)
     assert tree["resampled"]["x"].mean() == close(0.5, abs=0.01)
+    with pytest.raises(ValueError, match="whole tree"):
+        jk.from_draws(tree["posterior"], lambda p: normal(p["x"]))
+
+
+def test_labelled_axes_reach_the_summary_and_the_file(rng, tmp_path):
+    x = rng.normal(size=(2, 800, 2))
+    draws = xr.Dataset({"effect": (("chain", "draw", "side"), x)}, {"side": ["north", "south"]})
+    posterior = jk.from_draws(draws, lambda p: normal(p["effect"]), smooth=False)
+    assert list(posterior.summary().index) == ["effect[north]", "effect[south]"]
+    south = saved(posterior, tmp_path)["posterior"]["effect"].sel(side="south")
+    np.testing.assert_array_equal(south, x[..., 1])
+    np.testing.assert_allclose(posterior.expect("effect").value, 0, atol=1e-6)
 
 
 def test_format_1_opens_whole():

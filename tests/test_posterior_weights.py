@@ -129,6 +129,29 @@ def test_another_prior(gaussian, as_values):
     assert covers(back.log_evidence(), 2 * LOG_ROOT_2PI)
 
 
+@pytest.mark.parametrize("as_values", [False, True])
+@pytest.mark.parametrize("width", [1.2, 1.4])
+def test_a_wider_prior_has_honest_errors(gaussian, width, as_values):
+    def log_ratio(x):
+        return x[0] ** 2 / 2 * (1 - width**-2)
+
+    moved = gaussian.reweight(jax.vmap(log_ratio)(gaussian.draws) if as_values else log_ratio)
+    assert covers(moved.expect(lambda x: x[0] ** 2), width**2)
+    assert covers(moved.log_evidence(), 2 * LOG_ROOT_2PI + np.log(width))
+
+
+def test_a_ratio_may_rest_on_the_light_rows_of_weighted_draws(rng):
+    x = 2 * rng.normal(size=(N, 2))
+    weighted = jk.from_draws(x, normal, log_weights=-3 / 8 * np.sum(x**2, 1), smooth=False)
+    moved = weighted.reweight(lambda x: 3 / 8 * x[0] ** 2)
+    assert covers(moved.expect(lambda x: x[0] ** 2), 4)
+    assert covers(moved.quantile(lambda x: x[0], 0.98), stats.norm.ppf(0.98, 0, 2))
+    assert covers(moved.log_evidence(), 2 * LOG_ROOT_2PI + np.log(2))
+    assert weighted.reweight(lambda x: x[0] / 2).expect(lambda x: x[0]).value == close(
+        0.5, abs=1e-3
+    )
+
+
 def test_a_ratio_that_the_draws_cannot_bear_is_flagged(gaussian):
     for log_ratio in (lambda x: 0.49 * x @ x, lambda x: 4 * x[0], lambda x: jnp.log(x[0] > 2.5)):
         with pytest.warns(jk.AccuracyWarning, match="HEAVY_WEIGHTS"):

@@ -16,6 +16,8 @@ from jaxkint.results.tails import has_heavy_tail
 
 # An event seen in fewer draws than this has no reliable error bar.
 _MIN_EVENTS = 8
+# Below this share of an average weight, a draw is not among those that the sample stands for.
+_LIGHT = 0.02
 # The density at a quantile is read off over this many plain standard errors on each side.
 _WINDOW = 5.0
 # A slope that has settled is good to about this share, so that much of a step is left as error.
@@ -75,7 +77,7 @@ class Functions(NamedTuple):
             high = xp.maximum(high, self.at_proposals.max(1))
         rows, weights = self.fit.layout
         # A draw of little weight says little of the tail. The large weights are judged apart.
-        terms = f[:, rows] * xp.minimum(weights * self.fit.size, 1)
+        terms = f[:, rows] * (weights * self.fit.size > _LIGHT)
         # Counted as the number of equally weighted draws that they are worth.
         events = safe_divide(((terms != 0) @ weights) ** 2, (terms != 0) @ weights**2) + 0.5
         code = flag_if(((events > 1) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)

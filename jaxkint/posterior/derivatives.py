@@ -50,7 +50,7 @@ def quantile_change(
             .at[modes.mode.layout.rows]
             .add(shares * modes.mode.layout.weights - moved)
         )
-        ratio = fit.ratio or Ratio(1, 1, 0, 0)
+        ratio = fit.ratio or Ratio()
         kept = jnp.where(fit.trusted, kept * ratio.at_draws, weights)
         new = (shares * modes.bridge.at_proposals).ravel() * ratio.at_proposals
         weights = jnp.concatenate([kept, new])

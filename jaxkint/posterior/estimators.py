@@ -80,7 +80,7 @@ def posterior_mean(fit: Fit, lines: Lines | None, question: Question) -> Replica
         proposed = proposed.reshape(len(proposed), len(fit.log_shares.value), -1).swapaxes(0, 1)
 
     def best(_: Replicated) -> Replicated:
-        means = each(lambda *own: _mode_mean(question, *own), fit.modes, lines, proposed)
+        means = each(lambda *own: _mode_mean(question, fit.ratio, *own), fit.modes, lines, proposed)
         shares = xp.exp(fit.log_shares.value)[:, None]
         total = means.weighted_sum(shares)
         unsure = Replicated(0 * shares, fit.log_shares.errors[:, None])
@@ -103,7 +103,11 @@ def _times_ratio(question: Question, centre: Numbers, ratio: Ratio) -> Question:
 
 
 def _mode_mean(
-    question: Question, part: ModeFit, lines: Lines | None, proposed: Numbers | None
+    question: Question,
+    ratio: Ratio | None,
+    part: ModeFit,
+    lines: Lines | None,
+    proposed: Numbers | None,
 ) -> Replicated:
     """Estimators from density values come first, and those from gradients must agree with them."""
     xp, weights, bridge = namespace(part, question), part.mode.layout.weights, part.bridge
@@ -128,12 +132,17 @@ def _mode_mean(
     from_values += _weighted(part.weights.smoothed, f, counting + barred + past)
     trusted = combine(plain.with_bias(unresolved=counting + barred + past), from_values)
 
-    from_scores = _weighted(part.weights.calibrated, f, counting + barred)
+    # Weights may grow faster in the tails than the shared features can follow.
+    steep = (ratio is not None) | (part.mode.outermost > 0)
+    from_scores = _weighted(part.weights.calibrated, f, counting + barred + steep * past)
     if lines is not None:
         own, *both = _with_own_features(question, part, lines, f, proposed)
         own = own.with_bias(unresolved=counting * ~question.located + barred, inexact=rounding)
         from_scores += [own, *(b.with_bias(unresolved=finest, inexact=rounding) for b in both)]
-    return combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
+    found = combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
+    if ratio is None or proposed is not None:
+        return found
+    return found.with_bias(unresolved=ratio.excess * abs(centred).max(1) * weights.max())
 
 
 def _weighted(weighting: Weighting | None, f: Numbers, unresolved: Numbers) -> list[Replicated]:

@@ -52,11 +52,13 @@ class ModeFit(NamedTuple):
 class Ratio(NamedTuple):
     """What a posterior was reweighted by, scaled to a mean of one."""
 
-    at_draws: Numbers
-    at_proposals: Numbers | None
+    at_draws: Numbers = 1.0
+    at_proposals: Numbers | None = 1.0
     #: The log of its mean before that, and the error of this log.
-    log_mass: Numbers
-    stderr: Numbers
+    log_mass: Numbers = 0.0
+    stderr: Numbers = 0.0
+    #: By how much, on average, a value past the largest seen exceeds it, in its units.
+    excess: Numbers = 0.0
 
 
 class Fit(NamedTuple):

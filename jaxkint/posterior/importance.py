@@ -10,7 +10,7 @@ from jaxkint.results.tails import pareto_shape, tail_size
 
 # Past this Pareto shape, importance sampling needs more draws than anyone has (Vehtari, Simpson,
 # Gelman, Yao and Gabry).
-_MAX_PARETO_SHAPE = 0.7
+MAX_PARETO_SHAPE = 0.7
 # A tail whose largest weight is below this many average ones does no harm, whatever its shape.
 _HARMLESS = 3.0
 # Bounded weights have a shape below zero, and its estimate errs by about half of this.
@@ -41,6 +41,12 @@ def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
     return xp.minimum(rows, len(weights) - 1)
 
 
+def tail_of(weights: Numbers) -> tuple[Numbers, Numbers]:
+    """The Pareto shape of some weights, and the largest."""
+    tail = namespace(weights).sort(weights)[-tail_size(len(weights)) - 1 :]
+    return pareto_shape(len(weights) * (tail[1:] - tail[0])[None])[0], tail[-1]
+
+
 class Weighing(NamedTuple):
     """The verdict on some weights."""
 
@@ -51,12 +57,11 @@ class Weighing(NamedTuple):
 
 def judge_weights(weights: Numbers) -> Weighing:
     """Flag weights that sum to one, if a few of them may dominate."""
-    xp, n = namespace(weights), len(weights)
-    largest, size = n * xp.sort(weights)[-tail_size(n) - 1 :], 1 / (weights @ weights)
-    shape = pareto_shape((largest[1:] - largest[0])[None])[0]
-    heavy = (shape > _MAX_PARETO_SHAPE) & (largest[-1] > _HARMLESS)
+    xp, n, size = namespace(weights), len(weights), 1 / (weights @ weights)
+    shape, largest = tail_of(weights)
+    heavy = (shape > MAX_PARETO_SHAPE) & (n * largest > _HARMLESS)
     few = size < min(_MIN_EFFECTIVE_SIZE, n / 2)
     code = flag_if(heavy | few, Flag.HEAVY_WEIGHTS) | flag_if(xp.isnan(size), Flag.NOT_FINITE)
     facts = f"Pareto k {shape:.2f}, effective size {size:.0f}" if xp is np and code else ""
     status = Status(code, ((Flag.HEAVY_WEIGHTS, facts),) if facts else ())
-    return Weighing(status, largest[-1] / n * ((shape > _UNBOUNDED_SHAPE) | few))
+    return Weighing(status, largest * ((shape > _UNBOUNDED_SHAPE) | few))

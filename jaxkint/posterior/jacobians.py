@@ -8,6 +8,7 @@ mistakes than the general checks do, and a small one can still spoil the evidenc
 import numpy as np
 
 from jaxkint.loops import take
+from jaxkint.numerics import is_traced
 from jaxkint.posterior.chains import variance_of_mean
 from jaxkint.posterior.fit import Fit
 from jaxkint.posterior.sources.draws import Draws
@@ -18,7 +19,7 @@ _ODDS = 40.0
 
 def stray_jacobian(draws: Draws, fit: Fit) -> str | None:
     """The name of the transform whose Jacobian the values seem to hold, if any."""
-    if draws.jacobians is None:
+    if draws.jacobians is None or is_traced(fit):
         return None
     (names, at), largest = draws.jacobians, fit.log_shares.value.argmax()
     modes = take(fit.modes, largest)
@@ -32,5 +33,7 @@ def stray_jacobian(draws: Draws, fit: Fit) -> str | None:
     # Its probes of bias are left out, as they assume that the draws follow the values.
     noise = variance_of_mean(t, weights) + (by_values.errors[:, :-3] ** 2).sum(1)
     log_odds = shift * (gap - shift / 2) / noise
+    # A far larger gap has some other cause.
+    log_odds = np.where(gap < 1.5 * shift + 3 * np.sqrt(noise), log_odds, 0)
     worst = np.nan_to_num(log_odds).argmax()
     return names[worst] if log_odds[worst] > np.log(_ODDS * len(names)) else None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -96,7 +96,7 @@ class Posterior(eqx.Module):
         return dataclasses.replace(self, fit=fit, uncorrected=True)
 
     def expect(self, fn: Any) -> Estimate:
-        """The posterior mean of `fn`: a JAX function of one draw, or its values.
+        """The posterior mean of `fn`: a JAX function of one draw, its values, or a site's name.
 
         The function may return an array or a pytree. It gains more than its values do, as it can
         also be evaluated at new points. Values have n rows, or an axis each for the chains and the
@@ -221,8 +221,8 @@ class Posterior(eqx.Module):
         """The draws, the weights and the summary, as a tree that ArviZ reads.
 
         Keep it with ``.to_netcdf(path)``. Every later release reads it back, through `from_model`,
-        `from_pymc` or `from_draws`. ArviZ ignores weights, so for weighted or reweighted draws,
-        plot the group ``resampled``.
+        `from_pymc` or `from_draws`. ArviZ ignores weights, so plot the group ``resampled``
+        where there is one. ArviZ 0.x takes the tree through its ``from_datatree``.
         """
         facts: dict[str, Any] = {"status": str(self.status)}
         if not self.source.no_evidence:
@@ -231,9 +231,8 @@ class Posterior(eqx.Module):
             facts["log_evidence_stderr"] = float(evidence.stderr)
             facts["log_evidence_status"] = str(evidence.status)
         sites = named_leaves(top_level(self.draws, self.source.labels))
-        return as_tree(
-            sites, np.asarray(self.weights), self.run, self._summary(None, 0.9)[0], facts
-        )
+        table, uneven = self._summary(None, 0.9)[0], "modes" in self.stages
+        return as_tree(sites, np.asarray(self.weights), self.run, table, facts, resample=uneven)
 
     def _evidence(self, key: Any, evaluations: int) -> Estimate:
         fit, source = self.fit, self.source
@@ -252,6 +251,10 @@ class Posterior(eqx.Module):
         return Estimate(value, stderr, status, REPLICATES - 1)
 
     def _summary(self, sites: Any, prob: float) -> tuple["pd.DataFrame", np.ndarray]:
+        if is_traced((self, jax.device_put(0))):
+            raise TypeError(
+                "A table cannot be made under jit or vmap. Use expect or quantile there."
+            )
         own, new = (top_level(a, self.source.labels) for a in (self.draws, self.fit.proposals))
         draws: dict[str, np.ndarray] = {}
         proposals: dict[str, np.ndarray] = {}
@@ -270,14 +273,13 @@ class Posterior(eqx.Module):
                 proposals |= named_leaves({entry: new.get(entry)})
             else:
                 raise ValueError(f"sites must be among {list(own)}, or functions; got {entry!r}.")
-        if not draws:
-            raise ValueError(f"sites must hold at least one number; got {sites!r}.")
         table, code = summary_table(self.fit, self.run, draws, proposals, prob, self.uncorrected)
         code = code | np.asarray(self.status.code)
         return table.assign(ok=code == 0), code
 
     def _values(self, fn: Any) -> tuple[Any, Any]:
         """At the draws, and at the proposals if it can be."""
+        fn = itemgetter(fn) if isinstance(fn, str) else fn
         values = at_draws(fn, self.draws, self.source, self.run, "fn")
         values = check_values(values, self.weights.shape[-1], "fn", computed=callable(fn))
         return values, at_proposals(fn, self.fit.proposals, self.source, values)

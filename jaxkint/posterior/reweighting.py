@@ -7,11 +7,13 @@ import jax
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.answers import Functions, answer
 from jaxkint.posterior.fit import Fit, Ratio
-from jaxkint.posterior.importance import judge_weights, normalised
+from jaxkint.posterior.importance import MAX_PARETO_SHAPE, judge_weights, normalised, tail_of
 from jaxkint.results.status import Status
 
 # In averages of r. A point with more has no weight, or the ratio is flagged.
 _MAX_LOG_RATIO = math.log(1e9)
+# Past this variance of the fitted rows' average, over that of all rows, only the latter is used.
+_MAX_THINNING = 2.0
 
 
 def reweighted(
@@ -26,14 +28,23 @@ def reweighted(
         # It may be undefined at a proposal, where the target then has no mass.
         return xp.exp(xp.minimum(xp.nan_to_num(log_ratio - level, nan=0), _MAX_LOG_RATIO))
 
-    own, new = jax.tree.map(ratio, (at_draws, at_proposals))
+    (own, new), before = jax.tree.map(ratio, (at_draws, at_proposals)), fit.ratio or Ratio()
+    moved = fit._replace(layout=layout._replace(weights=slots))
+    whole, plainly = before.at_draws * own, moved.plain_weights
+    # Weighted draws were fitted without most of their light rows, which the ratio may now need.
+    trusted = fit.trusted & (plainly @ whole < _MAX_THINNING * len(whole) * (plainly @ plainly))
+    shape = xp.clip(tail_of(whole[fit.modes.mode.layout.rows].ravel())[0], 0, MAX_PARETO_SHAPE)
+    before = before._replace(excess=shape / (1 - shape))
+
+    fit = fit._replace(trusted=trusted, ratio=before)
     mean = answer(Functions.mean, fit, own[:, None], None if new is None else new[:, None], plain)
-    mass, before = mean.value[0], fit.ratio or Ratio(1.0, 1.0, 0.0, 0.0)
-    after = Ratio(
-        before.at_draws * own / mass,
-        None if new is None else before.at_proposals * new / mass,
-        before.log_mass + level + xp.log(mass),
-        xp.hypot(before.stderr, mean.stderr[0] / mass),
+    mass = mean.value[0]
+    after = before._replace(
+        at_draws=whole / mass,
+        at_proposals=None if new is None else before.at_proposals * new / mass,
+        log_mass=before.log_mass + level + xp.log(mass),
+        stderr=xp.hypot(before.stderr, mean.stderr[0] / mass),
     )
-    fit = fit._replace(layout=layout._replace(weights=slots), weights=weights, ratio=after)
-    return fit, judge_weights(fit.plain_weights).status
+    weights = xp.where(trusted, weights, plainly)
+    moved = moved._replace(trusted=trusted, weights=weights, ratio=after)
+    return moved, judge_weights(plainly).status

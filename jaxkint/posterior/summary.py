@@ -1,12 +1,12 @@
 """The table of a posterior's scalars."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxkint.inputs.sample import element_names
 from jaxkint.posterior.answers import Functions, answer
 from jaxkint.posterior.fit import Fit
 from jaxkint.posterior.sources.draws import Run
@@ -25,6 +25,9 @@ def summary_table(
     """The table without its flags, and the flags of each row. Both dicts are `named_leaves`."""
     import pandas as pd
 
+    draws = {name: rows for name, rows in draws.items() if rows.size}
+    if not draws:
+        raise ValueError("sites must hold at least one number.")
     if not 0 < prob < 1:
         raise ValueError(f"prob must lie between 0 and 1, such as 0.9; got {prob}.")
     levels = np.array([(1 - prob) / 2, 0.5, (1 + prob) / 2])
@@ -61,8 +64,15 @@ def summary_table(
 
     groups = [[name for name in draws if (name in proposals) == both] for both in (True, False)]
     whole = pd.concat([table(names) for names in groups if names]).loc[scalars(draws)]
-    whole.index = [label for name, a in draws.items() for label in element_names(name, a.shape[1:])]
+    whole.index = [
+        label for name, a in draws.items() for label in _row_names(name, a.shape[1:], run)
+    ]
     return whole, whole.pop("code").to_numpy()
+
+
+def _row_names(name: str, shape: tuple[int, ...], run: Run) -> list[str]:
+    axes = run.axes_of(name, shape)
+    return [f"{name}[{', '.join(map(str, at))}]" if at else name for at in product(*axes.values())]
 
 
 def _mixing(values: np.ndarray, run: Run, size: float) -> dict[str, Any]:
@@ -77,7 +87,8 @@ def _mixing(values: np.ndarray, run: Run, size: float) -> dict[str, Any]:
     chains = values[ends - shortest + np.arange(shortest)].astype(float)
     with np.errstate(all="ignore"):
         share = effective_sample_size(chains) / (len(ends) * shortest)
-        return {"ess": share * size, "r_hat": split_gelman_rubin(chains)}
+        found = {"ess": share * size, "r_hat": split_gelman_rubin(chains)}
+        return {name: np.where(np.ptp(chains, (0, 1)) > 0, a, np.nan) for name, a in found.items()}
 
 
 def top_level(tree: Any, labels: tuple) -> dict:
@@ -90,7 +101,7 @@ def top_level(tree: Any, labels: tuple) -> dict:
 
 
 def named_leaves(parts: dict) -> dict[str, np.ndarray]:
-    """The real arrays that are not empty, in order, each under its path."""
+    """The real arrays in order, each under its path."""
     return dict(leaf for name, part in parts.items() for leaf in _leaves(str(name), part))
 
 
@@ -101,5 +112,5 @@ def _leaves(name: str, tree: Any) -> Iterator[tuple[str, np.ndarray]]:
         if array.dtype.kind == "c":
             yield from _leaves(label, {"real": array.real})
             yield from _leaves(label, {"imag": array.imag})
-        elif array.size:
+        else:
             yield label, array

@@ -24,7 +24,7 @@ from jaxkint.posterior.sources.draws import (
 )
 from jaxkint.posterior.sources.functions import evaluate_density, evaluate_scores, value_if_accepted
 from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
-from jaxkint.posterior.sources.layouts import BY_CHAIN, BY_STEP, Reading, find_reading
+from jaxkint.posterior.sources.layouts import BY_CHAIN, BY_STEP, Reading, find_reading, table_chains
 from jaxkint.results.status import Flag, Status, flag_if
 
 # The check for collinear columns costs n d², and needs several rows for each column.
@@ -63,11 +63,14 @@ def read_arrays(
         gradient, gradients = evaluate_scores(scores, form, points)
         scored = density and (lambda new: (density(new)[0], gradient(new)))
     elif scores is not None:
-        gradients = _stored_scores(merge(scores, "scores"), form)
+        gradients = _stored_scores(merge(scores, "scores"), form, len(points))
     require_finite_density(values, run.log_weights)
-    if scores is not None:
-        _require_uphill(points, gradients, run.log_weights, bounds)
-    elif gradients is not None and not is_traced(gradients) and not np.isfinite(gradients).all():
+    if (
+        scores is None
+        and gradients is not None
+        and not is_traced(gradients)
+        and not np.isfinite(gradients).all()
+    ):
         gradients = scored = None
     finite = namespace(values).isfinite(values)
     finite = finite if run.log_weights is None else finite | (run.log_weights == -np.inf)
@@ -83,7 +86,10 @@ def read_arrays(
         found = _from_a_sampler(found, name)
     elif density is None and gradients is None and not is_traced((points, values)):
         found = dataclasses.replace(found, jacobians=box.usual_jacobians(form, points))
-    return found if bounds is None else _unbounded(found, box, form)
+    found = found if bounds is None else _unbounded(found, box, form)
+    if scores is not None:
+        _require_uphill(found.points, found.scores, run.log_weights)
+    return found
 
 
 def _read_rows(draws: Any, axes: Any, log_density: Any) -> tuple[Any, Run, Callable]:
@@ -96,6 +102,9 @@ def _read_rows(draws: Any, axes: Any, log_density: Any) -> tuple[Any, Run, Calla
             run,
             lambda x, what: (of_labelled if is_labelled(x) else reading.merge)(x, what),
         )
+    if is_table(draws):
+        draws, lengths = table_chains(draws)
+        return draws, Run(lengths), Reading(BY_CHAIN, lengths).merge
     reading = find_reading(draws, axes, log_density, partial(value_if_accepted, log_density))
     run = Run(reading.chains, by_step=reading.axes == BY_STEP)
     return reading.merge(draws, "draws"), run, reading.merge
@@ -123,12 +132,13 @@ def _check_points(sample: Sample, box: Box) -> Numbers:
     inside = inside_bounds(points, *box)
     if not is_traced(inside) and not inside.all():
         raise ValueError(
-            f"{np.sum(~inside)} draws lie outside the bounds, first at index {np.argmin(inside)}."
+            f"{np.sum(~inside)} draws lie outside the bounds, first at index {np.argmin(inside)}. "
+            f"They were read as lower {box.lower} and upper {box.upper}."
         )
     return code | flag_if(~inside.all(), Flag.BAD_BOUNDS)
 
 
-def _stored_scores(rows: Any, form: Form) -> Numbers:
+def _stored_scores(rows: Any, form: Form, n: int) -> Numbers:
     """Matched by name where they share the draws' names, and otherwise by position."""
     if form.is_table and is_table(rows) and set(form.labels) <= set(rows.columns):
         rows = rows[list(form.labels)]
@@ -137,17 +147,14 @@ def _stored_scores(rows: Any, form: Form) -> Numbers:
         raise ValueError(
             f"scores must have the draws' parts, {form.groups}; got {found.form.groups or 'one'}."
         )
-    if found.points.shape[1] != len(form.columns):
-        raise ValueError(
-            f"scores has {found.points.shape[1]} columns but the draws have {len(form.columns)}."
-        )
+    (count, columns), d = found.points.shape, len(form.columns)
+    if (count, columns) != (n, d):
+        raise ValueError(f"scores has {count} rows of {columns} columns, for {n} draws of {d}.")
     return found.points
 
 
-def _require_uphill(points: Numbers, scores: Numbers, log_weights: Any, bounds: Any) -> None:
+def _require_uphill(points: Numbers, scores: Numbers, log_weights: Any) -> None:
     """By Stein's identity, a coordinate and its score have the covariance -1."""
-    if scores.shape != points.shape:
-        raise ValueError(f"scores has {len(scores)} rows but there are {len(points)} draws.")
     if is_traced((points, scores, log_weights)):
         return
     if not np.isfinite(scores).all():
@@ -155,7 +162,7 @@ def _require_uphill(points: Numbers, scores: Numbers, log_weights: Any, bounds: 
         raise ValueError(f"The scores are not finite at the draw with index {row}.")
     weights = None if log_weights is None else np.exp(log_weights)
     mean = partial(np.average, axis=0, weights=weights)
-    if bounds is None and np.median(mean((points - mean(points)) * scores)) > 0.5:
+    if np.median(mean((points - mean(points)) * scores)) > 0.5:
         raise ValueError(
             "The scores point away from the draws. If they are gradients of a potential energy, as "
             "Stan's are, pass their negatives."

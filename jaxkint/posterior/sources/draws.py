@@ -31,6 +31,15 @@ class Run(eqx.Module):
     log_ratio: Numbers | None = None
     #: Whether the user's arrays have the draw axis before the chain axis.
     by_step: bool = eqx.field(static=True, default=False)
+    #: For sites that came with them, the name and the labels of each axis.
+    labelled: tuple[tuple[str, tuple], ...] = eqx.field(static=True, default=())
+
+    def axes_of(self, site: str, shape: tuple[int, ...], stem: str = "") -> dict[str, Any]:
+        """The labels along each axis of a site: its own, or else numbers."""
+        own = dict(dict(self.labelled).get(site, ()))
+        if tuple(map(len, own.values())) == shape:
+            return own
+        return {f"{stem}_dim_{k}": range(size) for k, size in enumerate(shape)}
 
 
 @dataclass(frozen=True, eq=False)

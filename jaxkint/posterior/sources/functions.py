@@ -109,4 +109,7 @@ def _one_by_one(at: Callable, points: np.ndarray, label: str, undefined: Any = N
             results.append(np.array(at(np.array(point, float)), float))
         except failures:
             results.append(undefined)
+        except (IndexError, TypeError) as error:
+            error.add_note(f"The {label} is given one draw at a time, as its only argument.")
+            raise
     return np.array(results)

@@ -1,5 +1,6 @@
 """Draws in xarray's containers, as ArviZ of any version holds them. ArviZ is never imported."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxkint.posterior.sources.draws import Run
 FORMAT, FORMAT_KEY = 1, "jaxkint_format"
 #: The attribute with a site's own name, where netCDF does not allow that name.
 SITE_KEY = "jaxkint_site"
+#: The attribute that marks draws whose own weights or ratio are in another group.
+WEIGHTED_KEY = "jaxkint_weighted"
 
 
 def is_labelled(data: Any) -> bool:
@@ -32,6 +35,8 @@ def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
             f"These draws were stored in format {version}, and this jaxkint reads up to format "
             f"{FORMAT}. Upgrade jaxkint."
         )
+    if data.attrs.get(WEIGHTED_KEY) and statistics is None:
+        raise ValueError("These draws have weights, in another group. Pass the whole tree.")
     data = _by_chain(data)
     # Chains of unequal length are padded with rows that are NaN throughout.
     arrays = [a for a in _variables(data).values() if a.size]
@@ -56,7 +61,17 @@ def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
     diverging = statistic("diverging")
     chains = tuple(int(length) for length in real.sum(1) if length)
     run = Run(chains, None if diverging is None else np.nan_to_num(diverging) > 0, weights, ratio)
+    labelled = tuple(
+        (name, tuple((dim, tuple(_labels(array[dim].values))) for dim in array.dims[2:]))
+        for name, array in _variables(data).items()
+    )
+    run = dataclasses.replace(run, labelled=labelled)
     return rows(data, "draws"), run, rows
+
+
+def _labels(values: np.ndarray) -> list:
+    """Numbers as they are, and anything else as text, which netCDF can hold."""
+    return values.tolist() if values.dtype.kind in "iuf" else list(map(str, values))
 
 
 def _variables(data: Any) -> dict[Any, Any]:

@@ -18,6 +18,8 @@ _LONGER = 4
 _MAX_CORRELATION = 0.1
 # A block of chains is also one draw of a matrix, if there are this many for each of its entries.
 _DRAWS_PER_ENTRY = 2
+# Well above float32's error in a sum.
+_ROUNDING = 1e-4
 
 
 class Reading(NamedTuple):
@@ -91,6 +93,20 @@ def _like(tree: Any, mapped: Any) -> Any:
     return {key: mapped[key] for key in tree} if isinstance(tree, dict) else mapped
 
 
+def table_chains(table: Any) -> tuple[Any, tuple[int, ...]]:
+    """A DataFrame without the columns that count its rows, and the lengths of its chains."""
+    names = [name for name in ("chain", "chain__") if name in [*table.index.names, *table.columns]]
+    if not names:
+        return table, (len(table),)
+    name = names[0]
+    chain = np.asarray(table[name] if name in table else table.index.get_level_values(name))
+    ends = np.r_[0, np.flatnonzero(chain[1:] != chain[:-1]) + 1, len(chain)]
+    # Rows that come step by step count as one chain.
+    lengths = np.diff(ends).tolist() if len(ends) - 1 == len(set(chain)) else [len(chain)]
+    counters = [name, "draw", "draw__", "iter__"]
+    return table.drop(columns=counters, errors="ignore"), tuple(lengths)
+
+
 def find_reading(draws: Any, axes: Any, log_density: Any, accepts: Callable) -> Reading:
     """The one reading that fits `axes` and the density, which is a function or stored values.
 
@@ -108,14 +124,12 @@ def find_reading(draws: Any, axes: Any, log_density: Any, accepts: Callable) -> 
         raise ValueError(f"The arrays in draws must share {wanted}; got shapes {shapes}.")
     # Where nothing fits, the first reading goes on to the error that names the cause.
     readings = [r for r in readings if sum(r.chains) >= MIN_DRAWS] or readings[:1]
-    if len(readings) > 1 and axes is None:
+    if len(readings) > 1:
         if callable(log_density):
             readings = _that_suit(readings, draws, accepts)
         else:
             count = _count(log_density)
             readings = [r for r in readings if sum(r.chains) == count] or readings[:1]
-    # A list of equal chains is the same as their array.
-    readings = [r for r in readings if r.listed or r._replace(listed=True) not in readings]
     if axes is None and len(readings) == 1 and _may_be_transposed(readings[0], draws):
         chains = readings[0].chains
         other = BY_STEP if readings[0].axes == BY_CHAIN else BY_CHAIN
@@ -130,17 +144,18 @@ def find_reading(draws: Any, axes: Any, log_density: Any, accepts: Callable) -> 
 
 def _readings(draws: Any, axes: tuple | None, log_density: Any) -> Iterator[Reading]:
     """Those that the shapes allow, the most usual first."""
-    if is_table(draws):
-        yield Reading(DRAW, (len(draws),))
-        return
+    as_chains = False
     if _is_list_of_parts(draws):
         lengths = [_length(entry) for entry in draws]
-        if all(lengths) and (axes == BY_CHAIN or max(lengths) >= MIN_DRAWS):
+        many, uneven = len(draws) >= MIN_DRAWS, is_table(draws[0]) or len(set(lengths)) > 1
+        # A long list of equal arrays is one array.
+        stacked = many and not uneven and (hasattr(draws[0], "shape") or type(draws[0]) is list)
+        as_chains = all(lengths) and not stacked and (axes == BY_CHAIN or max(lengths) >= MIN_DRAWS)
+        if as_chains:
             yield Reading(BY_CHAIN, tuple(lengths), listed=True)
-        if is_table(draws[0]) or len(set(lengths)) > 1:
-            return
-        if len(draws) >= MIN_DRAWS and not hasattr(draws[0], "shape"):
+        if many and not (stacked or uneven):
             yield Reading(DRAW, (len(draws),), listed=True)
+        if uneven or (many and not stacked):
             return
     tree = as_tree(draws, "draws")
     shapes = [leaf.shape for leaf in jax.tree.leaves(tree)]
@@ -151,7 +166,7 @@ def _readings(draws: Any, axes: tuple | None, log_density: Any) -> Iterator[Read
         # A bare matrix is n draws of d numbers, unless something else says that it holds chains.
         matrix = isinstance(tree, np.ndarray | jax.Array) and tree.ndim == 2
         stored = not callable(log_density) and _count(log_density) == first * second > first
-        if axes or not matrix or stored:
+        if axes or not as_chains and (stored or not matrix):
             if axes == BY_CHAIN or (not axes and first <= second):
                 yield Reading(BY_CHAIN, (second,) * first)
             else:
@@ -190,21 +205,16 @@ def _that_suit(readings: list[Reading], draws: Any, accepts: Callable) -> list[R
         return suited
     (chains, whole), leaves = suited, jax.tree.leaves(rows[suited[1]])
     count, steps = len(chains.chains), chains.chains[0]
-    if is_traced(leaves):
+    if is_traced((leaves, at(whole, 0))):
         return suited
-    if isinstance(draws, np.ndarray | jax.Array):
-        too_few = len(draws) < _DRAWS_PER_ENTRY * draws[0].size and chains.axes == BY_STEP
+    if isinstance(rows[whole], np.ndarray):
+        too_few = len(leaves[0]) < _DRAWS_PER_ENTRY * leaves[0][0].size
         return [chains] if too_few or _rows_move_alone(leaves[0]) else suited
     if chains.axes == BY_STEP:
         # Unless the function is a sum over the second axis, it was written for whole rows.
-        values = np.array(
-            [
-                [at(whole, k), sum(at(chains, c * steps + k) for c in range(count))]
-                for k in (0, -1 % steps)
-            ],
-            float,
-        )
-        if abs(np.diff(np.diff(values), axis=0)) > 1e-4 * (1 + abs(values).max()):
+        totals = np.array([at(whole, k) for k in (0, steps - 1)], float)
+        sums = [sum(at(chains, c * steps + k) for c in range(count)) for k in (0, steps - 1)]
+        if np.ptp(totals - sums) > _ROUNDING * (1 + abs(totals).max()):
             return [whole]
     return suited
 

@@ -115,6 +115,8 @@ class PymcModel(Model):
             )
         if getattr(variable.owner.op, "name", "") in ("flat", "half_flat"):
             self.improper[name] = "has an improper prior"
+        if "LKJ" in type(variable.owner.op).__name__.upper():
+            self.improper[name] = "has an LKJ prior, which PyMC does not normalise correctly"
         if kind in ("ordered", "chain", "sumto1"):
             self.improper[name] = "has a prior that its transform cuts off"
         if kind == "circular":

@@ -20,8 +20,8 @@ from jaxkint.posterior.sources.sites import NumpyroModel, run_arguments
 from jaxkint.results.status import Flag, Status
 
 _WELL_INSIDE = 10.0
-# The sampler's own energy may differ from ours by this much, and by this many times what a change
-# of a few roundings in the draw does.
+# The sampler's own energy may differ from ours by this share, as a long float32 sum can, and by
+# this many times what a change of a few roundings in the draw does.
 _SAME_ENERGY, _ROUNDINGS = 1e-3, 10
 _NEIGHBOURS = 32
 
@@ -92,7 +92,7 @@ def _require_finished(mcmc: Any) -> None:
     if mcmc.last_state is None:
         raise ValueError("This MCMC has no draws yet: call mcmc.run first.")
     steps = getattr(getattr(mcmc.last_state, "hmc_state", mcmc.last_state), "i", np.inf)
-    if np.max(steps) <= mcmc.num_warmup:
+    if mcmc.post_warmup_state is mcmc.last_state and np.max(steps) == mcmc.num_warmup:
         raise ValueError("This MCMC has only warmed up, and has no draws yet: call mcmc.run too.")
     if getattr(mcmc.sampler, "model", None) is None:
         raise ValueError(
@@ -116,8 +116,7 @@ def _require_same_density(draws: Draws, model: NumpyroModel, state: Any) -> None
     near = last + 4 * np.finfo(last.dtype).eps * (1 + abs(last)) * nudges
     ours = -draws.source.density(near)[0]  # type: ignore[misc]
     theirs = np.ravel(state.potential_energy)[0]
-    noise = np.ptp(ours) + np.finfo(theirs.dtype).eps * abs(theirs)
-    if abs(ours.mean() - theirs) > _SAME_ENERGY + _ROUNDINGS * noise:
+    if abs(ours.mean() - theirs) > _SAME_ENERGY * (10 + abs(theirs)) + _ROUNDINGS * np.ptp(ours):
         raise ValueError(
             f"The sampler's last draw had the potential energy {theirs:.6g}, but the model now "
             f"gives it {ours.mean():.6g}. Its data or a global variable changed since the run, or "
