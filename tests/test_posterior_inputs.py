@@ -121,6 +121,12 @@ def test_two_valid_readings_are_refused_until_axes_says_which(shape, pack, as_on
     assert read(draws, summed, axes=as_chains[0]).points.shape[1] == as_chains[1]
 
 
+def test_shuffled_stacked_draws_keep_their_order(rng):
+    rows = rng.permutation(800)[:500]
+    found = read(LABELLED.stack(sample=BY_CHAIN).isel(sample=rows), VALUES.ravel()[rows])
+    np.testing.assert_array_equal(found.points, ROWS[rows])
+
+
 def test_long_lists_are_arrays(rng):
     x = rng.normal(size=(32, 200, 2))
     assert read(list(x), normal).run.chains == read(x, normal).run.chains == (200,) * 32

@@ -300,13 +300,13 @@ def test_a_density_that_depends_on_the_seed_is_refused(rng):
 
 
 def test_data_that_changed_after_the_run_and_a_run_that_only_warmed_up():
-    counts = COUNTS.copy()
-    mcmc = MCMC(NUTS(poisson), num_warmup=50, num_samples=50, progress_bar=False)
-    mcmc.warmup(jax.random.key(0), 5, counts)
+    counts = COUNTS
+    mcmc = MCMC(NUTS(lambda: poisson(5, counts)), num_warmup=50, num_samples=50, progress_bar=False)
+    mcmc.warmup(jax.random.key(0))
     with pytest.raises(ValueError, match="only warmed up"):
         jk.from_numpyro(mcmc)
-    mcmc.run(jax.random.key(1), 5, counts)
-    counts[:] = 0
+    mcmc.run(jax.random.key(1))
+    counts = COUNTS + 1
     with pytest.raises(ValueError, match="changed since the run"):
         jk.from_numpyro(mcmc)
 

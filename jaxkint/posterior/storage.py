@@ -1,7 +1,6 @@
 """A posterior as a tree that ArviZ reads and netCDF holds. ``docs/storage.md`` has the format."""
 
 from dataclasses import replace
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -51,7 +50,7 @@ def as_tree(
         groups["resampled"] = _dataset(
             {k: a[rows] for k, a in sites.items()}, replace(run, chains=(len(rows),))
         )
-    marks = {FORMAT_KEY: FORMAT, "jaxkint_version": version("jaxkint")}
+    marks = {FORMAT_KEY: FORMAT}
     # Some readers keep only the groups' attributes.
     marked = {name: group.assign_attrs(marks) for name, group in groups.items()}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=marks), **marked})

@@ -65,12 +65,8 @@ def read_arrays(
     elif scores is not None:
         gradients = _stored_scores(merge(scores, "scores"), form, len(points))
     require_finite_density(values, run.log_weights)
-    if (
-        scores is None
-        and gradients is not None
-        and not is_traced(gradients)
-        and not np.isfinite(gradients).all()
-    ):
+    automatic = scores is None and gradients is not None and not is_traced(gradients)
+    if automatic and not np.isfinite(np.asarray(gradients)).all():
         gradients = scored = None
     finite = namespace(values).isfinite(values)
     finite = finite if run.log_weights is None else finite | (run.log_weights == -np.inf)
@@ -97,11 +93,11 @@ def _read_rows(draws: Any, axes: Any, log_density: Any) -> tuple[Any, Run, Calla
     if is_labelled(draws):
         rows, run, of_labelled = read_labelled(draws)
         reading = Reading(BY_CHAIN, run.chains)
-        return (
-            rows,
-            run,
-            lambda x, what: (of_labelled if is_labelled(x) else reading.merge)(x, what),
-        )
+
+        def merge(data: Any, what: str) -> Any:
+            return of_labelled(data, what) if is_labelled(data) else reading.merge(data, what)
+
+        return rows, run, merge
     if is_table(draws):
         draws, lengths = table_chains(draws)
         return draws, Run(lengths), Reading(BY_CHAIN, lengths).merge

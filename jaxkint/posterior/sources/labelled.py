@@ -91,8 +91,12 @@ def _by_chain(data: Any) -> Any:
         (stacked,) = data["draw"].dims
         levels = [name for name in ("chain", "draw") if name in data.coords and data[name].ndim]
         data = data.reset_index(stacked) if stacked in data.indexes else data
-        data = data.set_index({stacked: levels})
-        data = data.unstack(stacked) if len(levels) > 1 else data.rename({stacked: "draw"})
+        order = np.lexsort([data[name].values for name in levels[::-1]])
+        if len(levels) > 1 and (np.diff(order) > 0).all():
+            data = data.set_index({stacked: levels}).unstack(stacked)
+        else:
+            # Rows in any other order keep it, as bare values that go with them have it too.
+            data = data.drop_vars(levels).rename({stacked: "draw"})
     if "draw" not in data.dims:
         arrays = list(data.data_vars.values()) if hasattr(data, "data_vars") else [data]
         shared = [

@@ -65,7 +65,7 @@ class PymcModel(Model):
     """A model's free variables are its latent sites."""
 
     def __init__(self, model: Any, samples: Sites) -> None:
-        import pytensor
+        from pytensor.graph.replace import clone_replace
 
         super().__init__()
         variables = model.free_RVs
@@ -81,7 +81,7 @@ class PymcModel(Model):
             for v, transform in zip(variables, transforms, strict=True)
         ]
         # Not graph_replace, as a variable must be cut off from its parents too.
-        free = pytensor.clone_replace(free, dict(zip(variables, inputs, strict=True)))
+        free = clone_replace(free, dict(zip(variables, inputs, strict=True)))
         self._unconstrain = _in_jax(inputs, free)
         sites = model.replace_rvs_by_values([*variables, *model.deterministics])
         self._constrain = _in_jax(model.value_vars, sites)
