@@ -10,8 +10,10 @@ from jaxkint.results.replicates import BLOCKS
 # Longer series are averaged in runs first, which keeps the variance of their mean.
 _MAX_SERIES = 4096
 # Interleaved walkers hide their correlation from the first lags. It shows in a series this short,
-# as a variance this many times larger.
-_COARSE_SERIES, _HIDDEN = 128, 1.5
+# as a larger variance. By chance one row's is larger by this share, at four standard errors.
+_COARSE_SERIES, _BY_CHANCE = 128, 1.4
+# Rows are correlated, so they count as no more than this many independent ones.
+_MAX_ROWS = 8
 
 
 class Layout(NamedTuple):
@@ -46,7 +48,8 @@ def variance_of_mean(series: Numbers, weights: Numbers) -> Numbers:
     fine = xp.maximum(_geyer(terms, _MAX_SERIES), (terms**2).sum(1))
     coarse = _geyer(terms, _COARSE_SERIES)
     hidden = safe_divide(coarse, fine).mean()
-    return xp.where(hidden > _HIDDEN, xp.maximum(coarse, hidden * fine), fine)
+    shown = hidden > 1 + _BY_CHANCE / min(len(series), _MAX_ROWS) ** 0.5
+    return xp.where(shown, xp.maximum(coarse, hidden * fine), fine)
 
 
 def _geyer(terms: Numbers, longest: int) -> Numbers:

@@ -12,7 +12,7 @@ from jaxkint.results.tails import pareto_shape, tail_size
 # Gelman, Yao and Gabry).
 MAX_PARETO_SHAPE = 0.7
 # A tail whose largest weight is below this many average ones does no harm, whatever its shape.
-_HARMLESS = 3.0
+_HARMLESS = 10.0
 # Bounded weights have a shape below zero, and its estimate errs by about half of this.
 _UNBOUNDED_SHAPE = 0.2
 _MIN_EFFECTIVE_SIZE = 40

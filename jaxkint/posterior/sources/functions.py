@@ -10,7 +10,7 @@ import numpy as np
 from jaxkint.inputs.integrand import call_on_point, in_enough_precision
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.inputs.sample import Form
-from jaxkint.loops import progress
+from jaxkint.loops import careful_arithmetic, progress
 from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.posterior.sources.batches import Batched, differentiated
 
@@ -82,6 +82,7 @@ def evaluate_scores(scores: Callable, form: Form, points: Numbers) -> tuple[Call
     return _jax_or_numpy(in_jax, in_numpy, at, points)
 
 
+@careful_arithmetic()
 def _jax_or_numpy(in_jax: Callable, in_numpy: Callable, at: Callable, points: Numbers) -> Any:
     # NumPy code fails on a tracer in many ways. A real fault fails again on plain numbers.
     try:
