@@ -249,8 +249,6 @@ def leave_one_out(runs):
             results.append([np.log(ours.value) - truth, *judged(ours, np.exp(truth))[1:], theirs])
         errors, row = np.array(results, float).swapaxes(0, 1), {"rows": count, "d": columns + 1}
         row |= {"RMSE": rmse(errors[0].ravel()), "ArviZ": rmse(errors[4].ravel())}
-        ok = errors[3] > 0
-        row |= {"RMSE where ok": rmse(errors[0][ok]), "ArviZ there": rmse(errors[4][ok])}
         rows.append(row | {"ok": errors[3].mean(), "covered": coverage(errors)})
     show(f"Errors of the leave-one-out log predictive density, over {runs} runs", rows)
 
