@@ -136,6 +136,7 @@ def test_vmap_spoils_only_the_bad_elements(rng):
 
 
 @pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.slow
 def test_gradients_match_finite_differences(bounded, rng, double):
     x = rng.uniform(-2, 2, (120, 2))
     direction = rng.normal(size=x.shape)

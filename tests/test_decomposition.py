@@ -80,6 +80,7 @@ def test_jumps_in_the_kernel_the_integrand_and_the_density(name, rng):
     assert close(np.sin(1.5) - expected, abs=1e-6) == terms.B
 
 
+@pytest.mark.slow
 def test_the_radial_kernel_has_no_bias_of_order_two(rng):
     x = rng.random((150, 2)) * 2 - 1
     wide, narrow = (
@@ -89,6 +90,7 @@ def test_the_radial_kernel_has_no_bias_of_order_two(rng):
     assert np.log2(wide / narrow) == close(4, abs=0.2)
 
 
+@pytest.mark.slow
 def test_a_class_under_jit_and_vmap_has_centred_m_and_w():
     problem = jk.catalogue(1)["bumps"]
 

@@ -44,6 +44,7 @@ def test_four_simulated_devices():
     subprocess.run(SCRIPT, check=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -21,6 +21,7 @@ def awkward(rng, d):
 
 
 @pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.slow
 def test_grid_matches_the_exact_sum(d, rng):
     weights = rng.random((N, 2))
     for x in (rng.normal(size=(N, d)), awkward(rng, d)):
@@ -44,6 +45,7 @@ def test_grid_refuses_what_it_cannot_do(rng):
         jk.kernel_sum([1, 2], 1, backend="fft")
 
 
+@pytest.mark.slow
 def test_grid_under_jit_vmap_and_grad(rng):
     x = jnp.asarray(rng.standard_t(2, 3000))
 
@@ -71,6 +73,7 @@ def test_small_leave_one_out_densities_stay_right_on_the_grid(rng):
     np.testing.assert_allclose(density[rows], expected, rtol=2e-3, atol=1e-32)
 
 
+@pytest.mark.slow
 def test_pooling_changes_the_result_by_less_than_its_error_bar(rng, monkeypatch):
     x = rng.standard_t(5, (8000, 2))
     values = np.c_[norm.pdf(x, 0.1, 0.5).prod(1), (abs(x) < 1).all(1)]
@@ -91,6 +94,7 @@ def test_default_stays_robust_when_pooled(d, most, rng):
         assert result.stderr < 3 * most
 
 
+@pytest.mark.slow
 def test_a_large_box_with_smooth_and_noisy_values(rng):
     x = rng.random((N, 2))
     smooth, noise = np.exp(x.sum(1)), rng.normal(size=(N, 200))

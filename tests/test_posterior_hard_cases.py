@@ -194,6 +194,7 @@ def test_the_model_runs_at_full_precision(gaussian):
     assert asked == {"highest"}
 
 
+@pytest.mark.slow
 def test_replicate_chains_under_jit_and_vmap(rng):
     def log_density(x, gap):
         return jnp.logaddexp(log_gamma(x), log_gamma(x - gap))

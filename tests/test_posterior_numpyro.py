@@ -114,6 +114,7 @@ def test_missing_sites_and_other_data(mcmc):
         jk.from_numpyro(MCMC(NUTS(poisson), num_warmup=1, num_samples=1))
 
 
+@pytest.mark.slow
 def test_constrained_sites_without_data_have_log_evidence_zero():
     def model():
         numpyro.sample("simplex", dist.Dirichlet(jnp.array([2.0, 3, 4])))
@@ -134,6 +135,7 @@ def test_constrained_sites_without_data_have_log_evidence_zero():
     assert posterior.summary("correlation").loc["correlation[0, 1]", "sd"] == 0
 
 
+@pytest.mark.slow
 def test_a_support_that_depends_on_another_site():
     def model():
         a = numpyro.sample("a", dist.Gamma(4, 2))

@@ -34,7 +34,7 @@ def is_flat(sample: Sample, frame: Frame, what: str = "x") -> Numbers:
     rows = rows / abs(rows).max(axis=1, keepdims=True)
     _, spreads, directions = xp.linalg.svd(xp.linalg.qr(rows, mode="r"))
     # Each direction feels the rounding of those columns that it draws on.
-    far = abs(directions[: len(spreads), 1:]) @ (abs(frame.origin) / frame.unit)
+    far = abs(directions[: len(spreads), 1:] * frame.origin / frame.unit).sum(1)
     rounding = np.finfo(frame.dtype).eps + np.finfo(points.dtype).eps * far
     tolerance = xp.minimum(_ROUNDINGS * rounding, _MAX_FLAT_SPREAD)
     flat = spreads < tolerance * spreads[0]

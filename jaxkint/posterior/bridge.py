@@ -138,18 +138,15 @@ def bridge(
     left = left + barred * of_new * abs(ratio - 1) / b.size
     # Past thin tails the density is as smooth as before, which it is not past a divergence.
     unexplored = barred * (outermost == 0) * of_new * ratio / b.size
-    past_and_left, unexplored = (
-        xp.pad(xp.stack([past, left]), ((0, 0), *padding)),
-        xp.pad(unexplored, padding),
-    )
+    missed = xp.pad(xp.stack([past, left]), ((0, 0), *padding))
     log_mass = log_mass.with_bias(unresolved=past.max() + left.sum())
     return Bridge(
         at_draws=a,
         at_proposals=at_proposals.ravel(),
         shares=shares.ravel(),
         log_mass=log_mass,
-        missed=past_and_left.reshape(2, -1),
-        unexplored=unexplored.ravel(),
+        missed=missed.reshape(2, -1),
+        unexplored=xp.pad(unexplored, padding).ravel(),
         leak=xp.zeros_like(level),
         rough=~(overlap >= _MIN_OVERLAP),
     )

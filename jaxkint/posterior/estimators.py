@@ -92,14 +92,9 @@ def posterior_mean(fit: Fit, lines: Lines | None, question: Question) -> Replica
 
 
 def _times_ratio(question: Question, centre: Numbers, ratio: Ratio) -> Question:
-    new = question.at_proposals
-    return question._replace(
-        at_draws=(question.at_draws - centre) * ratio.at_draws,
-        at_proposals=None
-        if new is None
-        else ((new - centre) * ratio.at_proposals).astype(new.dtype),
-        between=0 * question.threshold,
-    )
+    own, new = (question.at_draws - centre) * ratio.at_draws, question.at_proposals
+    new = None if new is None else ((new - centre) * ratio.at_proposals).astype(new.dtype)
+    return question._replace(at_draws=own, at_proposals=new, between=0 * question.threshold)
 
 
 def _mode_mean(
