@@ -145,3 +145,74 @@ def hard_problems(d):
             draw=lambda rng, n: np.repeat(smooth.draw(rng, n), rng.geometric(0.3, n), axis=0)[:n]
         ),
     }
+
+
+def ridge(profile, rates):
+    """``profile(x @ rates)``, and its integral over the unit cube by a Gauss rule for the sum."""
+    nodes, weights = np.zeros(1), np.ones(1)
+    steps, shares = np.polynomial.legendre.leggauss(60)
+    for rate in rates:
+        nodes = np.add.outer(nodes, rate * (steps + 1) / 2).ravel()
+        weights = np.outer(weights, shares / 2).ravel()
+        # Lanczos's method condenses the rule to 60 nodes with the same 120 moments.
+        basis = [np.sqrt(weights)]
+        for _ in range(59):
+            raised = nodes * basis[-1]
+            for _ in range(2):
+                raised -= np.transpose(basis) @ (basis @ raised)
+            basis.append(raised / np.linalg.norm(raised))
+        nodes, vectors = np.linalg.eigh(basis * nodes @ np.transpose(basis))
+        weights = vectors[0] ** 2
+    return lambda x: profile(x @ rates), weights @ profile(nodes)
+
+
+def held_out_problems(d):
+    """No setting was chosen on these. Those marked * are products of one factor an axis."""
+    box, zero, fading = (0, 1), np.zeros(d), 0.75 ** np.arange(d)
+    normal, uniform = independent(stats.norm(), d), independent(stats.uniform(), d)
+    skewed, mid = independent(stats.beta(1.25, 1), d), np.linspace(0.35, 0.55, d)
+    left, right = product(gaussian(0.45), mid - 0.15, 0, 1), product(gaussian(0.6), mid + 0.3, 0, 1)
+    chain = 0.5 * 0.5 ** abs(np.subtract.outer(range(d), range(d)))
+    linked, narrow = stats.multivariate_normal(zero, chain), stats.norm(0, 0.75)
+    student = stats.multivariate_t(zero, 0.4, df=12)
+
+    def bent(x):
+        return narrow.pdf(x - np.eye(d)[1] * 0.25 * (x[:, :1] ** 2 - 0.5)).prod(1)
+
+    return {
+        "box: rational peak*": Integral(
+            *uniform, *product(lambda t: 1 / (1 + 9 * t**2), mid, 0, 1), box
+        ),
+        "box: offset exponential*": Integral(
+            *skewed,
+            lambda x: 30 + np.exp(2 * x @ fading),
+            30 + np.prod(np.expm1(2 * fading) / (2 * fading)),
+            box,
+        ),
+        "box: logistic ridge": Integral(
+            *uniform, *ridge(lambda s: 1 / (1 + np.exp(2 * fading.sum() - s)), 3 * fading), box
+        ),
+        "box: logarithm": Integral(*skewed, *ridge(np.log1p, np.linspace(1, 2, d)), box),
+        "box: sine": Integral(*uniform, *ridge(np.sin, np.full(d, 4 / d**0.5)), box),
+        "box: two peaks": Integral(
+            *uniform, lambda x: left[0](x) + right[0](x), left[1] + right[1], box
+        ),
+        "logistic densities*": Integral(
+            *normal, lambda x: stats.logistic(0.1, 0.35).pdf(x).prod(1), 1.0
+        ),
+        "quadratic times Gaussian": Integral(
+            *independent(stats.t(6), d),
+            lambda x: (1 + (x @ fading) ** 2) * linked.pdf(x),
+            1 + fading @ chain @ fading,
+        ),
+        "skew normal": Integral(
+            *normal, lambda x: 2 * narrow.pdf(x).prod(1) * stats.norm.cdf(2 * x @ fading), 1.0
+        ),
+        "Student": Integral(*normal, student.pdf, 1.0),
+        "banana": Integral(*independent(stats.skewnorm(2, -0.8, 1.4), d), bent, 1.0),
+        "two normals": Integral(
+            *normal,
+            lambda x: narrow.pdf(x - 0.4 * fading).prod(1) + linked.pdf(x + 0.4 * fading),
+            2.0,
+        ),
+    }

@@ -1,8 +1,10 @@
 """Integrals, posterior expectations and model evidence from the sample you already have."""
 
 from jaxkint import plot
-from jaxkint.integrals.quadrature import Quadrature, integrate, quadrature
+from jaxkint.integrals.entries import average, integrate
+from jaxkint.integrals.quadrature import Quadrature, quadrature
 from jaxkint.integrals.shift import region_risk, shift_weights
+from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radial, Rectangular
 from jaxkint.posterior.comparison import compare
 from jaxkint.posterior.entries import from_draws, from_model, from_numpyro, from_pymc
@@ -42,6 +44,8 @@ __all__ = [
     "Radial",
     "Rectangular",
     "Status",
+    "Surrogate",
+    "average",
     "bounds",
     "catalogue",
     "compare",

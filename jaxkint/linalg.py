@@ -46,6 +46,19 @@ def solve_lower(xp: Any, factor: Numbers, right: Numbers, *, transposed: bool = 
 
 
 @_one_at_a_time
+def inverse_root(xp: Any, matrix: Numbers) -> Numbers:
+    """The lower triangular R for which ``R.T @ R`` is the inverse. It overwrites NumPy's input."""
+    if xp is jnp:
+        factor = jnp.linalg.cholesky(matrix)
+        return jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix)), lower=True)
+    # LAPACK counts by columns, so the transpose needs no copy.
+    factor, failed = scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)
+    if failed:
+        raise np.linalg.LinAlgError
+    return scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0].T
+
+
+@_one_at_a_time
 def solve(xp: Any, matrix: Numbers, right: Numbers) -> Numbers:
     """Solve a system, or each of a stack of them."""
     if xp is np or matrix.ndim == 2:

@@ -5,6 +5,7 @@ So known values stay in NumPy, and the very same code is traced under ``jit`` an
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from jaxkint.numerics import Numbers, is_traced, namespace
@@ -47,26 +48,38 @@ def switch(index: Numbers, branches: Sequence[Callable[[], Any]]) -> Any:
     return branches[min(index, len(branches) - 1)]()
 
 
-def each(function: Callable[..., Any], *stacked: Any, label: str = "") -> Any:
+def each(function: Callable[..., Any], *stacked: Any, label: str = "", threads: bool = True) -> Any:
     """`function` of each entry along the first axis of the pytrees, with its results stacked.
 
-    A `label` marks a long loop. On NumPy arrays it then uses every core, and shows its progress.
+    A `label` marks a long loop. On NumPy arrays it then shows its progress and, with
+    `threads`, uses every core.
     """
     if namespace(stacked) is jnp:
         return lax.map(lambda args: function(*args), stacked)
     entries = range(len(jax.tree.leaves(stacked)[0]))
     if len(entries) == 1:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], function(*take(stacked, 0)))
-    if not label:
-        return stack([function(*take(stacked, k)) for k in entries])
+    if not (label and threads):
+        return stack(
+            [function(*take(stacked, k)) for k in (progress(entries, label) if label else entries)]
+        )
 
     def one(k: int) -> Any:
         with careful_arithmetic():
             return function(*take(stacked, k))
 
     # The threads of BLAS would only fight with these.
-    with threadpool_limits(1), ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         return stack(list(progress(pool.map(one, entries), label, len(entries))))
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager:
+    """For small matrices, on which NumPy's and SciPy's threads only wait for each other."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+# Finding the libraries takes milliseconds.
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 def progress(items: Any, label: str, total: int | None = None) -> Any:
@@ -116,11 +129,14 @@ def in_chunks(function: Callable[..., Any], size: int, *rows: Any, label: str = 
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
 
 
+def is_staged(tree: Any) -> bool:
+    """Whether JAX code on `tree` gives tracers. Under ``jit``, it does even for known values."""
+    return is_traced((tree, jax.device_put(0)))
+
+
 def of_one_kind(tree: Any) -> Any:
     """Every leaf as a JAX array if anything is being traced, and otherwise as a NumPy array."""
-    # Under jit, even an operation on known values gives a tracer.
-    traced = is_traced((tree, jax.device_put(0)))
-    return jax.tree.map(jnp.asarray if traced else np.asarray, tree)
+    return jax.tree.map(jnp.asarray if is_staged(tree) else np.asarray, tree)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

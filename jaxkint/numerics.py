@@ -25,6 +25,11 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
+def held(tree: Any) -> Any:
+    """With no derivative. Known values are left as they are."""
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)
+
+
 def matmul(a: Numbers, b: Numbers) -> Numbers:
     """``a @ b``. GPUs and TPUs round the factors to 10 bits or fewer unless asked not to."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
@@ -42,6 +47,18 @@ def safe_divide(numerator: Numbers, denominator: Numbers) -> Numbers:
     """The quotient, or zero where the denominator is zero."""
     xp = namespace(numerator, denominator)
     return xp.where(denominator == 0, 0, numerator / xp.where(denominator == 0, 1, denominator))
+
+
+def sum_by_label(values: Numbers, labels: Numbers, count: int) -> Numbers:
+    """The sum of the `values` that have each label from 0 to `count` - 1."""
+    if namespace(values, labels) is np:
+        return np.bincount(labels, values, count)
+    return jax.ops.segment_sum(values, labels, count)
+
+
+def first_largest(values: Numbers) -> Numbers:
+    """``argmax``, which itself fails to lower from a float64 region of a float32 program."""
+    return namespace(values).argsort(-values, stable=True)[0]
 
 
 def interpolate(at: Numbers, xs: Numbers, ys: Numbers) -> Numbers:

@@ -24,6 +24,10 @@ class Design(eqx.Module):
         Shape ``(N,)``: the rows that are not padding, and those of them within the bounds.
     lower, upper
         Shape ``(d,)``, possibly infinite.
+    groups
+        Shape ``(N,)``: each row's group, or -1 if there are none.
+    region
+        Nodes ``(m, d)`` and their volumes ``(m,)``, if the domain is less than the bounds.
     bounded
         False if the bounds are known to be all infinite.
     mesh
@@ -35,6 +39,8 @@ class Design(eqx.Module):
     inside: Array
     lower: Array
     upper: Array
+    groups: Array
+    region: tuple[Array, Array] | None
     bounded: bool = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
 
@@ -111,6 +117,11 @@ def scramble(index: Numbers) -> Numbers:
         bits = bits * np.uint32(multiplier)
         bits = bits ^ (bits >> 15)
     return bits
+
+
+def block_by_group(groups: Array, otherwise: Array) -> Array:
+    """The block of each row: a group is left out whole."""
+    return jnp.where(groups >= 0, groups % BLOCKS, otherwise)
 
 
 def kept_rows(block: Array, blocks: int) -> Array:

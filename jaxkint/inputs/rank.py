@@ -1,10 +1,9 @@
 """Does the sample fill its d dimensions? If not, it has no density and no volume."""
 
-import jax
 import numpy as np
 
 from jaxkint.inputs.sample import Frame, Sample
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.numerics import Numbers, held, is_traced, namespace
 
 # A direction counts as flat when its spread is within this many roundings of the data.
 _ROUNDINGS = 16
@@ -27,7 +26,7 @@ def require_rows(n: int, d: int, needed: int, what: str = "x") -> None:
 def is_flat(sample: Sample, frame: Frame, what: str = "x") -> Numbers:
     """Whether the points lie in a hyperplane. Known values that do are refused instead."""
     xp = namespace(sample.points)
-    points = jax.lax.stop_gradient(sample.points) if is_traced(sample.points) else sample.points
+    points = held(sample.points)
     standard = (points - frame.origin) / frame.unit
     # Scaling a row of (1, x) keeps every linear relation, and stops an outlier from faking one.
     rows = xp.concatenate([xp.ones_like(standard[:, :1]), standard], axis=1)

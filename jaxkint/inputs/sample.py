@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from jaxkint.inputs.numbers import as_numbers, is_table, require_finite, working_dtype
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.numerics import Numbers, held, is_traced, namespace
 
 # Rows that fix the origin and the unit. These only guard against rounding, so few will do.
 _FRAME_ROWS = 255
+# In spreads. A point further out, such as a file's fill value, would overflow float32 when squared.
+_FURTHEST = 1e12
 
 
 class Form(eqx.Module):
@@ -78,7 +80,7 @@ class Sample(eqx.Module):
     def frame(self) -> "Frame":
         """A typical point and spread, which one far outlier does not move."""
         xp = namespace(self.points)
-        points = jax.lax.stop_gradient(self.points) if is_traced(self.points) else self.points
+        points = held(self.points)
         some = points[:: -(-len(points) // _FRAME_ROWS)]
         origin = xp.sort(some, axis=0)[len(some) // 2]
         deviation = xp.sort(abs(some - origin), axis=0)
@@ -107,6 +109,14 @@ class Frame(eqx.Module):
         for k, (origin, unit) in enumerate(zip(self.origin, self.unit, strict=True)):
             np.multiply(points[..., k] - origin, 1 / unit, out=placed[..., k], casting="same_kind")
         return placed
+
+    def locate(self, points: Numbers, *, held_in: bool = True) -> Numbers:
+        """As `place`, but known points stay in float64. Outliers are `held_in`, clear of overflow."""
+        known = not is_traced((points, self.origin))
+        placed = (
+            (np.asarray(points, float) - self.origin) / self.unit if known else self.place(points)
+        )
+        return placed.clip(-_FURTHEST, _FURTHEST) if held_in else placed
 
     def measure(self, scale: Numbers) -> Numbers:
         """A bandwidth, vector or matrix, in this frame's units."""

@@ -1,49 +1,37 @@
 """Covariate shift: the risk in a region, and weights that make one sample look like another."""
 
-import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxkint.bandwidth.rules import column_spread, silverman_factor
-from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.inputs.design import BLOCKS, Design
+from jaxkint.inputs.domain import read_domain
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import require_rows
-from jaxkint.inputs.sample import Form, read_points, read_sample
-from jaxkint.integrals.quadrature import read_setup
+from jaxkint.inputs.sample import Form, read_points
+from jaxkint.inputs.table import read_tables
+from jaxkint.integrals import estimators
+from jaxkint.integrals.entries import describe_unreached, sample_target
+from jaxkint.integrals.laws import normal_target
+from jaxkint.integrals.quadrature import report
+from jaxkint.integrals.rules import under_density
+from jaxkint.integrals.setup import read_setup
+from jaxkint.integrals.surrogate.method import Job, Surrogate, integrate_model
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.numerics import Numbers, is_traced, namespace, pad_rows, padded_size, safe_divide
+from jaxkint.loops import careful_arithmetic, each, of_one_kind
+from jaxkint.numerics import Numbers, is_traced, matmul, namespace
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, Status, flag_if, spoil_invalid
-from jaxkint.sums.budget import metered
-from jaxkint.sums.operator import kernel_operator, uses_grid
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.base import Method
-from jaxkint.weights.box import box_moments
-
-# A region is reached when it holds this many effective points, which skewed losses need for an
-# error bar, and when the weights find all but this share of its mass, give or take their error.
-_MIN_EFFECTIVE_POINTS = 25
-_MAX_MISSING_MASS = 0.03
-_SKEW_ALLOWANCE = 1.2
-# Points x centres in one step.
-_ENTRIES_AT_ONCE = 1 << 22
-# Enough passes to undo the blur of a wide kernel, and too few to fit the test sample's noise.
-_SHIFT_PASSES = 6
-_SHIFT_WIDTH = 1.5
-# Test points with under this many training neighbours are out of reach, and this share may be.
-_MIN_NEIGHBOURS = 0.1
-_MAX_UNREACHED_SHARE = 0.1
 
 
+@careful_arithmetic()
 def region_risk(
     x: Any,
     loss: Any,
@@ -51,7 +39,8 @@ def region_risk(
     dispersion: Any,
     *,
     bounds: Any = None,
-    method: Method = Balanced(),
+    groups: Any = None,
+    method: Method = Surrogate(),
     kernel: Kernel = Gaussian(),
     bandwidth: Any = None,
     mesh: Mesh | None = None,
@@ -60,6 +49,8 @@ def region_risk(
 
     The other options are those of `integrate`. ``method=LeaveOneOut()`` is the paper's estimator,
     ``LeaveOneOut(trim=...)`` its trimmed form, and ``ImportanceSampling(density)`` its oracle.
+    These are sums as printed. `Surrogate` and `Balanced` give the mean under the part of the normal
+    law that lies within the bounds, as `average` does.
 
     Parameters
     ----------
@@ -80,23 +71,55 @@ def region_risk(
     >>> [round(float(value), 2) for value in risk.value]
     [0.25, 1.25]
     """
-    setup = read_setup(x, bounds, method, kernel, bandwidth, mesh)
-    sample, frame = setup.sample, setup.frame
-    losses = read_values(loss, sample, "loss", setup.inside)
-    n, d = sample.points.shape
+    setup = read_setup(x, bounds, method, kernel, bandwidth, mesh, groups=groups)
+    domain, (n, _) = setup.domain, setup.domain.sample.points.shape
+    losses = read_values(loss, domain.sample, "loss", domain.used)
     if np.shape(losses) not in ((n,), (n, 1)):
         raise ValueError(f"loss must hold one number a point; got shape {np.shape(losses)}.")
-    places, single = read_points(centers, "centers", sample.form)
-    root = frame.measure(_read_dispersion(dispersion, sample.form))
-    rule = setup.build().rule
-    losses, size = pad_rows(losses.ravel(), len(rule.weights)), frame.unit.prod(keepdims=True)
-    results = _risks(
-        rule, setup.design, losses, frame.place(places), root, size.astype(frame.dtype)
+    places, single = read_points(centers, "centers", domain.sample.form)
+    root = _read_dispersion(dispersion, domain.sample.form)
+    root = root / (domain.frame.unit if root.ndim == 1 else domain.frame.unit[:, None])
+    data = estimators.model_data(domain, is_volume=False)
+    places, root, box, points = of_one_kind(
+        (domain.frame.locate(places), root, data.box, data.points)
     )
-    value, stderr, code = (part[0] if single else part for part in results)
-    status = Status(code, ((Flag.SPARSE, f"n = {n}, d = {d}"),))
-    status.warn()
-    return Estimate(value, stderr, status, BLOCKS - 1)
+    targets, masses = each(lambda centre: normal_target(centre, root, *box), places)
+    rule = estimators.rule_on_demand(setup, losses, places, root)
+
+    def solve(column: Numbers) -> estimators.Result:
+        if isinstance(method, Surrogate):
+            weigh = eqx.Partial(_mean_in_region, rule, points, root)
+            return integrate_model(
+                Job(data, column, targets, (places, masses), weigh, method.points, 0)
+            )
+
+        def one(region: tuple[Numbers, Numbers]) -> estimators.Result:
+            in_region = _in_region(rule, points, root, region)
+            if isinstance(method, Balanced):
+                return estimators.mean_by_rule(in_region, column)
+            value, stderr, code = in_region.apply(column)
+            # Noisy losses make wide error bars that are still right.
+            return value, stderr, code & ~np.int32(Flag.IMPRECISE)
+
+        return tuple(part.T for part in each(one, (places, masses)))
+
+    code = domain.code | flag_if(~is_valid_scale(root), Flag.BAD_BANDWIDTH)
+    results = estimators.by_columns(solve, losses.ravel(), code)
+    return report(domain, *(part[0] if single else part for part in results))
+
+
+def _in_region(rule: Callable[[], Rule], points: Numbers, root: Numbers, region: tuple) -> Rule:
+    (centre, mass), xp = region, namespace(points, root, region)
+    if root.ndim == 1:
+        z, diagonal = (points - centre) / root, root
+    else:
+        z, diagonal = matmul(points - centre, xp.linalg.inv(root).T), xp.diag(root)
+    log_density = -(z * z).sum(1) / 2 - xp.log(math.sqrt(2 * math.pi) * diagonal).sum()
+    return under_density(rule(), xp.exp(log_density), mass)
+
+
+def _mean_in_region(*args: Any) -> Rule:
+    return _in_region(*args).normalised()
 
 
 def _read_dispersion(dispersion: Any, form: Form) -> Numbers:
@@ -116,47 +139,14 @@ def _read_dispersion(dispersion: Any, form: Form) -> Numbers:
     return xp.linalg.cholesky(variance)
 
 
-@eqx.filter_jit
-def _risks(
-    rule: Rule, design: Design, losses: Array, centers: Array, root: Array, size: Array
-) -> tuple[Array, Array, Array]:
-    z, widths = to_kernel_frame(root, design.points)
-    inside = jnp.ones_like(centers[:, 0])
-    if design.bounded:
-        sides = (design.lower - centers, design.upper - centers)
-        inside = box_moments(Gaussian(), root, inside, *sides, separable=False)[0]
-    # Noisy losses make wide error bars that are still right, and the edge is judged by mass.
-    suspicion: dict = {flag: level for flag, level in rule.suspicion.items() if flag != Flag.EDGE}
-    rule = dataclasses.replace(rule, suspicion=suspicion)
-
-    def one(region: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        center, expected = region
-        density = Gaussian()((z - center) / widths) / (volume(root) * size)
-        (risk, mass), (error, mass_error), (code, _) = rule.apply(
-            jnp.stack([density * losses, density], 1)
-        )
-        terms = jnp.where(jnp.isfinite(rule.weights), rule.weights, 0) * density
-        effective = safe_divide(jnp.sum(terms) ** 2, jnp.sum(terms**2))
-        reached = (effective >= _MIN_EFFECTIVE_POINTS) & (
-            expected - mass < _MAX_MISSING_MASS + 3 * mass_error
-        )
-        # A few large losses skew the estimate, and a low one then has too low an error bar.
-        parts = jnp.abs(terms * losses)
-        parts = safe_divide(parts, parts.max())
-        error *= 1 + _SKEW_ALLOWANCE * safe_divide(jnp.sum(parts**3), jnp.sum(parts**2) ** 1.5)
-        code = code & ~np.int32(Flag.IMPRECISE | Flag.UNSEEN) | flag_if(~reached, Flag.UNREACHED)
-        code |= flag_if(~is_valid_scale(root), Flag.BAD_BANDWIDTH)
-        return spoil_invalid(risk, code), spoil_invalid(error, code), code
-
-    regions = (to_kernel_frame(root, centers)[0], inside)
-    return lax.map(one, regions, batch_size=max(1, min(len(centers), _ENTRIES_AT_ONCE // len(z))))
-
-
-def shift_weights(x_train: Any, x_test: Any) -> Array:
+@careful_arithmetic()
+def shift_weights(x_train: Any, x_test: Any) -> Numbers:
     """The weights of equation (9), test density over training density, with mean 1.
 
-    They are the positive weights under which the training sample has the kernel sums of the test
-    sample, found by a few balancing passes. scikit-learn takes them as ``sample_weight``.
+    They are the positive weights nearest to 1 under which the training sample has the test
+    sample's means, for the features in which the two differ by more than chance. Columns may hold
+    text or categories. scikit-learn takes the result as ``sample_weight``. For the mean of a loss,
+    ``average(loss, x_train, over=x_test)`` is more accurate, and has an error bar.
 
     Examples
     --------
@@ -166,48 +156,11 @@ def shift_weights(x_train: Any, x_test: Any) -> Array:
     >>> round(float((weights * x).mean()), 1)
     0.5
     """
-    train = read_sample(x_train, "x_train")
-    test = read_sample(x_test, "x_test", like=train.form).points
-    (n, d), m, frame = train.points.shape, len(test), train.frame()
-    require_rows(n, d, 3, "x_train")
-    pairs = 0.0 if uses_grid("auto", Gaussian(), n, n, d) else n * (_SHIFT_PASSES * n + 2.0 * m)
-    samples = [pad_rows(frame.place(a), padded_size(len(a))) for a in (train.points, test)]
-    used = [np.arange(padded_size(size)) < size for size in (n, m)]
-    with metered(pairs, "Use fewer rows, or at most 3 columns.", traced=is_traced(samples)):
-        weights, unreached = _density_ratio(*samples, *used)
-    if not is_traced(unreached):
-        if unreached == 1:
-            raise ValueError("x_test lies wholly away from x_train, so no weights can match it.")
-        detail = ((Flag.UNREACHED, f"{float(unreached):.0%} of x_test is far from x_train"),)
-        Status(flag_if(unreached > _MAX_UNREACHED_SHARE, Flag.UNREACHED), detail).warn()
-    return weights[:n]
-
-
-@eqx.filter_jit
-def _density_ratio(
-    train: Array, test: Array, in_train: Array, in_test: Array
-) -> tuple[Array, Array]:
-    d, dtype = train.shape[1], train.dtype
-    start, others = in_train.astype(dtype)[:, None], in_test.astype(dtype)[:, None]
-    n, smaller = start.sum(), jnp.minimum(start.sum(), others.sum())
-    # In many dimensions the kernel widens until a Gaussian sample has √n neighbours a point.
-    share = jnp.maximum(smaller, math.e) ** (-1 / d)
-    factor = jnp.maximum(
-        _SHIFT_WIDTH * silverman_factor(smaller, d), jnp.sqrt(2 * share / (1 - share))
-    )
-    spread = column_spread(train, in_train)
-    widths = factor * jnp.where(spread > 0, spread, 1)
-
-    target = kernel_operator(Gaussian(), test, widths, at=train)(others * n / others.sum())
-    smooth = kernel_operator(Gaussian(), train, widths, reused=True)
-
-    def one_pass(_: int, weights: Array) -> Array:
-        return weights * jnp.maximum(safe_divide(target, smooth(weights)), 0)
-
-    weights = lax.fori_loop(0, _SHIFT_PASSES, one_pass, start)[:, 0]
-    neighbours = kernel_operator(Gaussian(), train, widths, at=test)(start) / Gaussian()(
-        train[0] * 0
-    )
-    return weights * n / weights.sum(), jnp.sum(
-        others * (neighbours < _MIN_NEIGHBOURS)
-    ) / others.sum()
+    train, test, _ = read_tables(x_train, x_test, ("x_train", "x_test"))
+    require_rows(*train.points.shape, 3, "x_train")
+    domain = read_domain(train, None, None, None, None)
+    _, rule, unreached = estimators.match_target(domain, sample_target(domain, test, "x_test"))
+    if not is_traced(unreached) and math.isclose(unreached, 1):
+        raise ValueError("x_test lies wholly away from x_train, so no weights can match it.")
+    Status(rule.code, describe_unreached(unreached, "x_test", "x_train")).warn()
+    return spoil_invalid(rule.weights * len(rule.weights), domain.code)

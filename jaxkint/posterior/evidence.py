@@ -10,9 +10,9 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.mode import Mode, propose
 from jaxkint.posterior.partition import Partition
-from jaxkint.posterior.sobol import seeds
 from jaxkint.posterior.sources.draws import Source
 from jaxkint.results.replicates import REPLICATES, Replicated
+from jaxkint.sobol import seeds
 
 DEFAULT_EVALUATIONS = 4096
 # A mode whose mass has no error bar of its own is taken to be this uncertain, in its log. The

@@ -23,7 +23,6 @@ from jaxkint.posterior.jumps import score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate
 from jaxkint.posterior.modes import find_modes
 from jaxkint.posterior.partition import Partition
-from jaxkint.posterior.sobol import seeds
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.posterior.stein import Directions, find_directions
 from jaxkint.posterior.transport.train import Rows
@@ -31,6 +30,7 @@ from jaxkint.posterior.verdict import is_stuck, judge
 from jaxkint.posterior.weights import Weights, weigh
 from jaxkint.results.replicates import REPLICATES, Replicated, average
 from jaxkint.results.status import Status
+from jaxkint.sobol import seeds
 
 # Proposals cost no density values, only time and memory: there are as many as this, or as make
 # this many numbers with their sites.

@@ -13,12 +13,12 @@ from jaxkint.posterior.chains import Layout, effective_size, z_scores
 from jaxkint.posterior.gaussian import standardise
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.reciprocal import UNSEEN, reciprocal, seen
-from jaxkint.posterior.sobol import normal_points
 from jaxkint.posterior.stein import halves
 from jaxkint.posterior.transport.fit import fit_map, level_and_misfit
 from jaxkint.posterior.transport.map import Map
 from jaxkint.posterior.transport.train import Rows
 from jaxkint.results.replicates import REPLICATES, block_sums
+from jaxkint.sobol import normal_points
 
 # A map is fitted to one of these numbers of rows, so that runs of any length share compilations.
 _FEW_ROWS, _USUAL_ROWS, _MANY_ROWS = 256, 2048, 8192

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxkint.inputs.integrand import check_values
 from jaxkint.inputs.numbers import as_numbers
-from jaxkint.loops import careful_arithmetic, of_one_kind
+from jaxkint.loops import careful_arithmetic, is_staged, of_one_kind
 from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.posterior.answers import Answer, Functions, answer
 from jaxkint.posterior.derivatives import mean_change, quantile_change
@@ -251,7 +251,7 @@ class Posterior(eqx.Module):
         return Estimate(value, stderr, status, REPLICATES - 1)
 
     def _summary(self, sites: Any, prob: float) -> tuple["pd.DataFrame", np.ndarray]:
-        if is_traced((self, jax.device_put(0))):
+        if is_staged(self):
             raise TypeError(
                 "A table cannot be made under jit or vmap. Use expect or quantile there."
             )

@@ -1,5 +1,6 @@
 """The weights of an integral, with their replicates and their flags."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -7,10 +8,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxkint.numerics import Numbers, matmul, namespace, safe_sqrt
+from jaxkint.numerics import Numbers, held, matmul, namespace, safe_divide, safe_sqrt
 from jaxkint.results.replicates import squared_error
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
 
@@ -45,46 +46,77 @@ class Rule(eqx.Module):
     suspicion: dict[Flag, Array]
     code: Numbers
 
-    def take(self, rows: Array, factor: Array) -> "Rule":
+    def take(self, rows: Numbers, factor: Numbers) -> "Rule":
         """The rule whose row i is row ``rows[i]`` of this one, weighted by ``factor[i]``."""
+        return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, self).times(factor)
+
+    def times(self, factor: Numbers) -> "Rule":
+        """The rule for the values times `factor`, which is a number or ``(n,)``."""
+        xp, column = namespace(self, factor), factor[..., None]
+        # An infinite weight must add nothing where the factor is zero.
+        weights = xp.where(factor == 0, 0, self.weights) * factor
         return Rule(
-            self.weights[rows] * factor,
-            self.replicates[rows] * factor[:, None],
-            self.probes[rows] * factor[:, None],
-            {flag: level[rows] for flag, level in self.suspicion.items()},
-            self.code,
+            weights, self.replicates * column, self.probes * column, self.suspicion, self.code
         )
+
+    def with_probe(self, probe: Numbers) -> "Rule":
+        """The same rule with one more source of bias."""
+        probes = namespace(self, probe).concatenate([self.probes, probe[:, None]], axis=1)
+        return dataclasses.replace(self, probes=probes)
+
+    def normalised(self) -> "Rule":
+        """The rule for averages, whose weights sum to 1 with any block left out."""
+        total = self.weights.sum()
+        weights = safe_divide(self.weights, total)
+        replicates, probes = (
+            safe_divide(change - weights[:, None] * change.sum(0), total)
+            for change in (self.replicates, self.probes)
+        )
+        return Rule(weights, replicates, probes, self.suspicion, self.code)
+
+    def flagged(self, code: Numbers) -> "Rule":
+        """The same rule with further flags."""
+        return dataclasses.replace(self, code=self.code | code)
 
     def squared_error(self, values: Numbers) -> Numbers:
         """The variance plus the squared biases of the weighted sum of each column of `values`."""
         return squared_error([matmul(self.replicates.T, values)], matmul(self.probes.T, values))
 
-    def apply(self, values: Array) -> tuple[Array, Array, Array]:
+    def apply(self, values: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """The weighted sum of `values` over its first axis, its standard error and its flags."""
-        flat = values.reshape(len(values), -1)
-        size = jnp.abs(flat)
-        weights = jnp.where(jnp.isinf(self.weights), 0, self.weights)
+        xp = namespace(self, values)
+        flat, scale = in_own_units(values.reshape(len(values), -1))
+        size = abs(flat)
+        weights = xp.where(xp.isinf(self.weights), 0, self.weights)
         total, blowup = weighted_sum(self.weights, flat)
-        mass = matmul(jnp.abs(weights), size)
+        mass = matmul(abs(weights), size)
 
         # Errors are squared relative to the mass, which keeps any unit clear of underflow.
-        unit = jax.lax.stop_gradient(jnp.where(mass > 0, mass, 1))
-        rounding = _ROUNDINGS * float(jnp.finfo(weights.dtype).eps)
+        unit = held(xp.where(mass > 0, mass, 1))
+        rounding = _ROUNDINGS * float(xp.finfo(weights.dtype).eps)
         relative_error = safe_sqrt(self.squared_error(flat / unit) + rounding**2)
 
-        code = self.code | flag_if(~jnp.isfinite(flat).all(0), Flag.NOT_FINITE)
+        code = self.code | flag_if(~xp.isfinite(flat).all(0), Flag.NOT_FINITE)
         # In dozens of dimensions a kernel's volume leaves the range of floats.
-        code |= flag_if(jnp.isnan(total) & (code == 0), Flag.SPARSE)
+        code |= flag_if(xp.isnan(total) & (code == 0), Flag.SPARSE)
         code |= flag_if(relative_error > MAX_RELATIVE_ERROR, Flag.IMPRECISE)
         code |= flag_if((mass == 0) & (blowup == 0), Flag.UNSEEN)
         code |= flag_if(blowup != 0, Flag.DENOMINATOR)
         for flag, level in self.suspicion.items():
-            code |= flag_if(matmul(level * jnp.abs(weights), size) > mass, flag)
+            code |= flag_if(matmul(level * abs(weights), size) > mass, flag)
 
-        value = spoil_invalid(total, code)
-        stderr = spoil_invalid(relative_error * unit * jnp.sign(mass) + jnp.abs(blowup), code)
+        value = spoil_invalid(total * scale, code)
+        stderr = spoil_invalid((relative_error * unit * xp.sign(mass) + abs(blowup)) * scale, code)
         shape = values.shape[1:]
         return value.reshape(shape), stderr.reshape(shape), code.reshape(shape)
+
+
+def in_own_units(columns: Numbers) -> tuple[Numbers, Numbers]:
+    """Each column over a power of two near its largest size, and those powers."""
+    xp = namespace(columns)
+    largest = held(abs(columns).max(0))
+    scale = xp.ldexp(xp.ones_like(largest), xp.frexp(xp.nan_to_num(largest, posinf=1))[1] - 1)
+    return columns / scale, scale
 
 
 def apply_to_leaves(apply: Any, values: Any, *rest: Any) -> tuple[Any, Any, Array]:
@@ -106,18 +138,19 @@ def jackknife_bias(replicates: Numbers) -> Numbers:
     return replicates.sum(1) * (blocks - 1) / max(blocks, 1)
 
 
-def weighted_sum(weights: Array, values: Array) -> tuple[Array, Array]:
+def weighted_sum(weights: Numbers, values: Numbers) -> tuple[Numbers, Numbers]:
     """``weights @ values`` for values ``(n, k)``, and the part of it that is infinite.
 
     A zero density gives an infinite weight, which must add nothing where the value is zero.
     """
-    infinite = jnp.isinf(weights)
-    unbounded = jax.lax.stop_gradient(matmul(infinite.astype(weights.dtype), values.real))
-    blowup = jnp.where(unbounded == 0, 0, jnp.sign(unbounded) * jnp.inf)
+    xp = namespace(weights, values)
+    infinite = xp.isinf(weights)
+    unbounded = held(matmul(infinite.astype(weights.dtype), values.real))
+    blowup = xp.where(unbounded == 0, 0, xp.sign(unbounded) * np.inf)
     # Short runs, as one long float32 run would lose several digits.
     run = math.gcd(len(weights), _RUN)
     runs = matmul(
-        jnp.where(infinite, 0, weights).reshape(-1, 1, run),
+        xp.where(infinite, 0, weights).reshape(-1, 1, run),
         values.reshape(-1, run, values.shape[1]),
     )
     return runs.sum((0, 1)) + blowup, blowup

@@ -13,7 +13,8 @@ from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.integrand import map_over_points, read_values
 from jaxkint.inputs.options import read_bounds
 from jaxkint.inputs.sample import Sample
-from jaxkint.integrals.quadrature import read_setup
+from jaxkint.integrals.laws import support_of
+from jaxkint.integrals.setup import read_setup
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.numerics import is_traced, safe_divide
 from jaxkint.results.rule import weighted_sum
@@ -126,11 +127,11 @@ def decompose(
     if bandwidth is None or not refine > 0:
         raise ValueError("decompose needs a bandwidth, and a positive refine.")
     setup = read_setup(x, support, LeaveOneOut(), kernel, bandwidth)
-    sample, dtype = setup.sample, setup.sample.dtype
+    sample, dtype = setup.domain.sample, setup.domain.sample.dtype
     n, d = sample.points.shape
     if d not in PANELS:
         raise ValueError(f"decompose works in up to {max(PANELS)} dimensions; x has {d}.")
-    values = read_values(phi, sample, "phi", setup.inside)
+    values = read_values(phi, sample, "phi", setup.domain.used)
     log_density = log_density_at(density, sample, of_sample=True)
 
     def density_at(points: Array) -> Array:
@@ -157,7 +158,7 @@ def decompose(
         for fineness in (refine, refine * _COARSE)
     )
     with metered(float(n) ** 2, "Use fewer points.", traced=is_traced((points, scale, values))):
-        fields = _terms(points, values, log_density, kernel, scale, fine, coarse, setup.code)
+        fields = _terms(points, values, log_density, kernel, scale, fine, coarse, setup.domain.code)
     status = Status(fields.pop("code"))
     status.warn()
     return Decomposition(**fields, status=status)
@@ -171,14 +172,6 @@ def as_one_function(phi: Any) -> Callable:
     if not callable(phi):
         raise TypeError("phi must be a function here, as it is also needed between the points.")
     return phi
-
-
-def support_of(density: Any) -> tuple[Any, Any]:
-    """The box outside which a numpyro distribution is zero, as far as it says."""
-    support = getattr(density, "support", None)
-    while hasattr(support, "base_constraint"):
-        support = getattr(support, "base_constraint", None)
-    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
 
 
 @eqx.filter_jit

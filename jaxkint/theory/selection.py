@@ -15,7 +15,7 @@ from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.design import BLOCKS, Design, find_distinct
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
-from jaxkint.integrals.quadrature import read_setup
+from jaxkint.integrals.setup import read_setup
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, Radial
 from jaxkint.numerics import is_traced, pad_rows, safe_divide
 from jaxkint.results.rule import weighted_sum
@@ -119,8 +119,8 @@ def select_bandwidth(
     if not isinstance(method, DensityMethod):
         raise TypeError("method must be LeaveOneOut, PlugIn or Corrected: Balanced finds its own.")
     setup = read_setup(x, bounds, method, kernel, None)
-    (n, d), design = setup.sample.points.shape, setup.design
-    unit = jnp.asarray(setup.frame.unit, setup.frame.dtype)
+    (n, d), design = setup.domain.sample.points.shape, setup.design
+    unit = jnp.asarray(setup.domain.frame.unit, setup.domain.frame.dtype)
     spread = _spread(design, kernel)
 
     def in_units(scale: Array, lead: int = 0) -> Array:
@@ -130,7 +130,7 @@ def select_bandwidth(
     if rule in _FORMULAS:
         bandwidth = in_units(spread * _formula(rule, n, d, kernel, beta))
         return BandwidthChoice(
-            spoil_invalid(bandwidth, setup.code), None, None, None, Status(setup.code)
+            spoil_invalid(bandwidth, setup.domain.code), None, None, None, Status(setup.domain.code)
         )
 
     if shape != "scalar" and not kernel.continuous:
@@ -153,7 +153,7 @@ def select_bandwidth(
             raise ValueError(
                 "rule='simulation' needs phi, the integrand to choose the bandwidth for."
             )
-        leaves = jax.tree.leaves(read_values(phi, setup.sample, "phi", setup.inside))
+        leaves = jax.tree.leaves(read_values(phi, setup.domain.sample, "phi", setup.domain.used))
         values = pad_rows(
             jnp.concatenate([jnp.reshape(a, (n, -1)) for a in leaves], axis=1), len(design.points)
         )
@@ -162,7 +162,7 @@ def select_bandwidth(
     pairs = sums * method.exact_pairs(n, d, kernel, None) / 2 + (values is not None) * 2.0 * n * n
     with metered(pairs, "Select on a subsample.", traced=is_traced((design, values))):
         best, curve, descent, at_edge = _search(design, setup.method, kernel, values, grid, shape)
-    status = Status(setup.code | flag_if(at_edge, Flag.SEARCH_EDGE))
+    status = Status(setup.domain.code | flag_if(at_edge, Flag.SEARCH_EDGE))
     status.warn()
     return BandwidthChoice(
         spoil_invalid(in_units(best), status.code), in_units(grid, 1), curve, descent, status

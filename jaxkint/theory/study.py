@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
-from jaxkint.integrals.quadrature import integrate, read_setup
+from jaxkint.integrals.entries import integrate
+from jaxkint.integrals.setup import read_setup
+from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.results.rule import weighted_sum
 from jaxkint.sums.budget import PAIRS_PER_STEP, require_feasible
@@ -232,15 +234,16 @@ def _replicate(
     key: Array,
 ) -> dict[str, Array]:
     x, truth = problem.sample(key, n), np.ravel(problem.integral)
-    checked = read_setup(x, problem.support, LeaveOneOut(), kernel, None)
-    values = read_values(problem.phi, checked.sample, "phi", checked.inside).reshape(n, -1)
+    checked = read_setup(x, problem.support, LeaveOneOut(), kernel, None).domain
+    values = read_values(problem.phi, checked.sample, "phi", checked.used).reshape(n, -1)
 
     def estimate(method: Method, h: Array | None) -> dict[str, Array]:
-        if error_bars:
+        if error_bars or isinstance(method, Surrogate):
             result = integrate(
                 values, x, bounds=problem.support, method=method, kernel=kernel, bandwidth=h
             )
-            return {"error": result.value - truth, "stderr": result.stderr, "ok": result.ok}
+            bars = {"stderr": result.stderr, "ok": result.ok} if error_bars else {}
+            return {"error": result.value - truth, **bars}
         weights = read_setup(x, problem.support, method, kernel, h).weights()
         return {"error": weighted_sum(weights, values)[0] - truth}
 

@@ -13,8 +13,8 @@ from jaxkint.numerics import safe_divide
 from jaxkint.results.rule import Rule, jackknife_bias
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.sums.operator import Operator, kernel_operator, uses_grid
-from jaxkint.weights.base import TOLERATED_SHARE, Method
-from jaxkint.weights.box import box_moments, is_round
+from jaxkint.weights.base import TOLERATED_SHARE, UNREACHED_GAP, Method
+from jaxkint.weights.box import box_moments, is_round, region_moments
 from jaxkint.weights.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
 from jaxkint.weights.passes import EXTRA_SUMS, PASSES, balance
 from jaxkint.weights.polynomials import fit_polynomials
@@ -64,10 +64,11 @@ class Balanced(Method):
             scale = local.scale * kernel.relative_width(d).astype(points.dtype)
         else:
             local = fixed_bandwidth(distinct, scale)
+        groups = jnp.full_like(design.groups, -1).at[distinct.index].max(design.groups)
         if pooled:
-            nodes = pooled_nodes(distinct, local, to_kernel_frame(scale, points)[0], blocks)
+            nodes = pooled_nodes(distinct, local, to_kernel_frame(scale, points)[0], groups, blocks)
         else:
-            nodes = plain_nodes(distinct, local, blocks)
+            nodes = plain_nodes(distinct, local, groups, blocks)
 
         z, unit_widths = to_kernel_frame(scale, nodes.points)
         widths = nodes.factor[:, None] * unit_widths if chosen else unit_widths
@@ -75,6 +76,8 @@ class Balanced(Method):
         if design.bounded:
             sides = (design.lower - nodes.points, design.upper - nodes.points)
             mass, centre = box_moments(kernel, scale, nodes.factor, *sides, separable=chosen)
+        if design.region is not None:
+            mass, centre = region_moments(kernel, scale, z, widths, design.region, (mass, centre))
         smooth = kernel_operator(
             kernel, z, widths, spreads=nodes.spreads, reused=True, mesh=design.mesh
         )
@@ -89,8 +92,8 @@ class Balanced(Method):
         columns = (columns * volume(scale))[nodes.index] * nodes.share[:, None]
         columns += columns[:, :1] * jnp.pad(nodes.hidden, ((0, 0), (1, 1)))
         missed, filled = jnp.zeros_like(columns[:, :0]), jnp.array(False)
-        if design.bounded:
-            doubt = found.doubt[nodes.index] * nodes.share
+        doubt = found.doubt[nodes.index] * nodes.share
+        if design.bounded and design.region is None:
             columns, missed, filled = _polish_in_box(design, points, columns, doubt)
 
         weights, replicates, since_early = columns[:, 0], columns[:, 1:-1], columns[:, -1]
@@ -98,12 +101,16 @@ class Balanced(Method):
         alone = (found.own_share > _ALONE_SHARE)[nodes.index] & ~filled
         bias = jackknife_bias(replicates)
         beyond = weights * (edge | alone) / d**2
-        probes = [bias, since_early, beyond, *missed.T]
+        probes = jnp.stack([bias, since_early, beyond, *missed.T], axis=1)
+        if design.bounded:
+            weights, replicates, probes = _exact_for_constants(
+                design, points, doubt, weights, replicates, probes
+            )
         edge_share = min(_EDGE_SHARE * d**2, TOLERATED_SHARE)
         rule = Rule(
             weights,
             replicates,
-            jnp.stack(probes, axis=1),
+            probes,
             {Flag.EDGE: (edge | alone) / edge_share, Flag.SPARSE: alone / TOLERATED_SHARE},
             flag_if(distinct.size < self.min_points(d), Flag.TOO_FEW),
         )
@@ -122,6 +129,20 @@ def _pooling_error(pooled: Operator, exact: Operator, nodes: Nodes, mass: Array)
         weights *= safe_divide(mass[:, None], pooled(weights))
     ratio = safe_divide(pooled(weights), exact(weights[nodes.index] * nodes.share[:, None]))[:, 0]
     return jnp.where(ratio > 0, ratio, 1)
+
+
+def _exact_for_constants(
+    design: Design, points: Array, doubt: Array, weights: Array, *changes: Array
+) -> tuple[Array, ...]:
+    """If the sample spans a finite domain, give the volume that is missed to the doubtful points."""
+    lowest, highest = points.min(0), points.max(0)
+    gaps = jnp.maximum(lowest - design.lower, design.upper - highest)
+    spanned, size = (gaps < UNREACHED_GAP * (highest - lowest)).all(), design.upper - design.lower
+    if design.region is not None:
+        spanned, size = jnp.array(True), design.region[1].sum()
+    shares = jnp.where(spanned, doubt / doubt.sum(), 0)
+    missed = jnp.prod(jnp.where(spanned, size, 0)) - weights.sum()
+    return weights + shares * missed, *(c - shares[:, None] * c.sum(0) for c in changes)
 
 
 def _polish_in_box(

@@ -14,6 +14,8 @@ from jaxkint.results.rule import Rule
 
 # The share of the sum of |weight * value| that doubtful points may carry without a flag.
 TOLERATED_SHARE = 0.08
+# A side is out of the sample's reach when the gap to it is this share of the sample's range.
+UNREACHED_GAP = 0.25
 
 
 class Method(eqx.Module):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.inputs.design import BLOCKS, Design, find_distinct, kept_rows
+from jaxkint.inputs.design import BLOCKS, Design, block_by_group, find_distinct, kept_rows
 from jaxkint.inputs.integrand import map_over_points
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
@@ -37,6 +37,8 @@ class MonteCarlo(Method):
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
     ) -> tuple[Rule, None]:
         sides, used = design.upper - design.lower, design.inside
+        if design.region is not None:
+            return _mean_rule(design, used, design.region[1].sum() * used, blocks), None
         rule = _mean_rule(design, used, jnp.prod(sides) * used, blocks)
         # The first two Legendre polynomials average zero over a uniform sample.
         t = 2 * (design.points - design.lower) / sides - 1
@@ -112,7 +114,8 @@ def log_density_at(density: Any, sample: Sample, *, of_sample: bool = False) -> 
 
 
 def _mean_rule(design: Design, used: Array, terms: Array, blocks: int) -> Rule:
-    kept = (kept_rows(_blocks(design.points, used), blocks) & used[:, None]).astype(terms.dtype)
+    block = block_by_group(design.groups, _blocks(design.points, used))
+    kept = (kept_rows(block, blocks) & used[:, None]).astype(terms.dtype)
     columns = terms[:, None] * safe_divide(kept, kept.sum(0))
     none = jnp.zeros((len(terms), 0), terms.dtype)
     return Rule(columns[:, 0], columns[:, 1:] - columns[:, :1], none, {}, jnp.zeros((), jnp.int32))

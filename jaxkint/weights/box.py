@@ -1,4 +1,4 @@
-"""How much of each point's kernel lies within the bounds, and where that part is centred."""
+"""How much of each point's kernel lies within the domain, and where that part is centred."""
 
 import itertools
 
@@ -6,14 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkint.bandwidth.scale import as_matrix, axis_widths
+from jaxkint.bandwidth.scale import as_matrix, axis_widths, to_kernel_frame, volume
 from jaxkint.kernels import NODES_PER_SIDE, Gaussian, Kernel, ProductKernel
-from jaxkint.numerics import gauss_legendre, matmul
+from jaxkint.numerics import gauss_legendre, matmul, safe_divide
+from jaxkint.sums.operator import kernel_operator
 
 # A kernel that does not factor along the axes is integrated on a grid of about this many nodes.
 _GRID_NODES = 16384
 _MAX_GRID_DIMENSION = 4
 _ROWS_PER_BATCH = 64
+# A kernel that covers fewer of a region's nodes than this is too narrow for them to measure.
+_MIN_REGION_NODES = 16
 
 
 def is_round(kernel: Kernel) -> bool:
@@ -41,6 +44,27 @@ def box_moments(
         mass, mean = _on_each_axis(kernel, below / widths, above / widths)
         return mass.prod(1), matmul(mean, as_matrix(scale) / widths[:, None])
     return _on_a_grid(kernel, as_matrix(scale), below, above, extent)
+
+
+def region_moments(
+    kernel: Kernel,
+    scale: Array,
+    z: Array,
+    widths: Array,
+    region: tuple[Array, Array],
+    otherwise: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    """As `box_moments`, from a region's nodes and volumes, for kernels at `z` with these `widths`."""
+    nodes, unit_widths = to_kernel_frame(scale, region[0])
+    terms = region[1][:, None] * jnp.concatenate([jnp.ones_like(nodes[:, :1]), nodes], axis=1)
+    sums = kernel_operator(kernel, nodes, widths, at=z, backend="exact")(terms)
+    size = volume(scale) * jnp.prod(widths / unit_widths, axis=-1)
+    measured = sums[:, 0] > _MIN_REGION_NODES * region[1].max() * kernel(0 * z[0])
+    centre = (safe_divide(sums[:, 1:], sums[:, :1]) - z) / widths
+    return (
+        jnp.where(measured, sums[:, 0] / size, otherwise[0]),
+        jnp.where(measured[:, None], centre, otherwise[1]),
+    )
 
 
 def _on_each_axis(kernel: ProductKernel, below: Array, above: Array) -> tuple[Array, Array]:

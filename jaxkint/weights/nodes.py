@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxkint.bandwidth.local import LocalBandwidth
-from jaxkint.inputs.design import BLOCKS, Distinct, kept_rows
+from jaxkint.inputs.design import BLOCKS, Distinct, block_by_group, kept_rows
 from jaxkint.numerics import matmul, safe_divide
 from jaxkint.sums.cells import find_cells
 
@@ -49,15 +49,18 @@ def _on_full_lattice(distinct: Distinct, local: LocalBandwidth, blocks: int) -> 
     return full & (counts > 1), jnp.where(full, ripples, 0)
 
 
-def plain_nodes(distinct: Distinct, local: LocalBandwidth, blocks: int) -> Nodes:
+def plain_nodes(distinct: Distinct, local: LocalBandwidth, groups: Array, blocks: int) -> Nodes:
     """One node for each distinct point."""
     rows, live = jnp.arange(len(distinct.points)), (distinct.counts > 0).astype(local.factor.dtype)
     fixed, ripples = _on_full_lattice(distinct, local, blocks)
-    counts = kept_rows(jnp.where(fixed, BLOCKS, distinct.blocks(rows)), blocks) * live[:, None]
+    block = block_by_group(groups, jnp.where(fixed, BLOCKS, distinct.blocks(rows)))
+    counts = kept_rows(block, blocks) * live[:, None]
     return Nodes(distinct.points, local.factor, counts, None, rows, live, ripples)
 
 
-def pooled_nodes(distinct: Distinct, local: LocalBandwidth, z: Array, blocks: int) -> Nodes:
+def pooled_nodes(
+    distinct: Distinct, local: LocalBandwidth, z: Array, groups: Array, blocks: int
+) -> Nodes:
     """One node for each cell. `z` holds the points in units of the narrowest bandwidth."""
     n, d = z.shape
     live = distinct.counts > 0
@@ -70,7 +73,7 @@ def pooled_nodes(distinct: Distinct, local: LocalBandwidth, z: Array, blocks: in
     crowded = cells.sizes > d + 1
     block = distinct.blocks(jnp.where(crowded[cells.index], jnp.arange(n), cells.index))
     fixed, ripples = _on_full_lattice(distinct, local, blocks)
-    block = jnp.where(fixed, BLOCKS, block)
+    block = block_by_group(groups, jnp.where(fixed, BLOCKS, block))
     moments = jnp.concatenate([jnp.ones_like(z[:, :1]), offsets], axis=1) * live[:, None]
     by_block = (
         jnp.zeros((CAPACITY[d], blocks, d + 1), z.dtype)

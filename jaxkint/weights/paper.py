@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.inputs.design import Design, find_distinct, kept_rows
+from jaxkint.inputs.design import Design, block_by_group, find_distinct, kept_rows
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import is_traced, safe_divide
@@ -136,7 +136,8 @@ class DensityMethod(Method):
             scale = column_spread(points, present) * factor.astype(dtype)
         z, widths = to_kernel_frame(scale, points)
         distinct = find_distinct(points, present)
-        kept = (kept_rows(distinct.blocks(distinct.index), blocks) & present[:, None]).astype(dtype)
+        block = block_by_group(design.groups, distinct.blocks(distinct.index))
+        kept = (kept_rows(block, blocks) & present[:, None]).astype(dtype)
         near = Neighbourhoods(kernel, z, widths, kept, design.mesh)
         sums = near.sums()
         columns = jnp.where(design.inside[:, None], self.weights(near, sums, volume(scale)), 0)

@@ -38,7 +38,7 @@ _RIDGE_ROUNDINGS = 64
 
 
 @functools.cache
-def _exponents(d: int, count: int) -> np.ndarray:
+def exponents_by_degree(d: int, count: int) -> np.ndarray:
     """The `count` exponent vectors of lowest degree, less any degree that would be incomplete."""
     found: list[tuple[float, tuple[int, ...]]] = []
     queue, seen = [(0.0, (0,) * d)], set()
@@ -52,7 +52,7 @@ def _exponents(d: int, count: int) -> np.ndarray:
     return np.array([e for size, e in found if size < found[-1][0] and max(e) <= _MAX_DEGREE])
 
 
-def _legendre_terms(t: Array, exponents: np.ndarray) -> Array:
+def legendre_terms(t: Array, exponents: np.ndarray) -> Array:
     """Shape ``(terms, n)``: products of Legendre polynomials, orthonormal on [-1, 1]^d."""
     table = legendre_table(t.T, exponents.max() + 1)
     table *= jnp.sqrt(2 * jnp.arange(len(table), dtype=t.dtype) + 1)[:, None, None]
@@ -92,12 +92,12 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     """
     n, d = t.shape
     affordable = min(_MAX_TERMS, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
-    exponents = _exponents(d, max(affordable, d + 1))
+    exponents = exponents_by_degree(d, max(affordable, d + 1))
     degree = np.linalg.norm(exponents, _DEGREE_NORM, axis=1).astype(t.dtype)
     freedom = freedom / freedom.sum()
 
     def moments(t: Array, columns: Array, freedom: Array) -> Array:
-        terms = _legendre_terms(t, exponents)
+        terms = legendre_terms(t, exponents)
         return jnp.concatenate([matmul(terms, columns), matmul(terms * freedom, terms.T)], axis=1)
 
     sums, gram = jnp.split(_over_chunks(moments, t, columns, freedom).sum(0), [columns.shape[1]], 1)
@@ -108,7 +108,7 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
         return solve_positive(gram + jnp.diag(floor + jnp.exp(degree - level)), shortfall)
 
     stride = -(-n // _ROWS_PER_CHUNK)
-    some_terms = _legendre_terms(t[::stride], exponents)
+    some_terms = legendre_terms(t[::stride], exponents)
 
     def power(changes: Array) -> Array:
         squares = jnp.sum(changes**2, axis=0)
@@ -127,6 +127,6 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     coarse = solve(jnp.minimum(level, degree.max()) - _PROBE_DEGREES, shortfall[:, :1])
     untrusted = fine[:, :1] * jnp.exp(_MIN_DEGREE - level)
     coefficients = jnp.concatenate([fine, coarse - fine[:, :1], untrusted], axis=1)
-    fitted = _over_chunks(lambda t: matmul(coefficients.T, _legendre_terms(t, exponents)).T, t)
+    fitted = _over_chunks(lambda t: matmul(coefficients.T, legendre_terms(t, exponents)).T, t)
     change = freedom[:, None] * fitted.reshape(n, -1)
     return columns + change[:, :-2], change[:, -2:], level >= _MIN_DEGREE

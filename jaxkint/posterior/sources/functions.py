@@ -10,8 +10,8 @@ import numpy as np
 from jaxkint.inputs.integrand import call_on_point, in_enough_precision
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.inputs.sample import Form
-from jaxkint.loops import careful_arithmetic, progress
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.loops import careful_arithmetic, is_staged, progress
+from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.sources.batches import Batched, differentiated
 
 
@@ -88,7 +88,7 @@ def _jax_or_numpy(in_jax: Callable, in_numpy: Callable, at: Callable, points: Nu
     try:
         jax.eval_shape(at, jax.ShapeDtypeStruct(points.shape[1:], np.float32))
     except Exception as error:
-        if not is_traced((points, jax.device_put(0))):
+        if not is_staged(points):
             with contextlib.suppress(Exception), jax.enable_x64(True):
                 jax.eval_shape(at, jax.ShapeDtypeStruct(points.shape[1:], float))
                 return in_jax()

@@ -1,4 +1,4 @@
-"""Evenly spread normal points, in independent sets."""
+"""Evenly spread points, in independent sets."""
 
 import functools
 
@@ -19,6 +19,12 @@ def _lattice(d: int, power: int) -> np.ndarray:
 
     points = qmc.Sobol(d, bits=_BITS, rng=0).random_base2(power)
     return np.ascontiguousarray((points.T * 2**_BITS).astype(np.uint32))
+
+
+@functools.lru_cache(maxsize=2)
+def uniform_points(d: int, size: int) -> np.ndarray:
+    """Shape ``(size, d)``: scrambled Sobol points in the unit cube. The array is shared."""
+    return (_lattice(d, (size - 1).bit_length())[:, :size].T + 0.5) / 2**_BITS
 
 
 def normal_points(d: int, size: int, seed: Numbers) -> Numbers:

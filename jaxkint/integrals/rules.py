@@ -1,0 +1,67 @@
+"""The rule for each kind of target: from the weights for volume, or by matching means."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jaxkint.inputs.design import BLOCKS, scramble
+from jaxkint.numerics import Numbers, matmul, namespace, safe_divide
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag, flag_if
+from jaxkint.weights.matching import Match
+
+# A target is reached when the weights are worth this many points, which skewed values need for an
+# error bar, and when all but this share of it lies among the points.
+_MIN_EFFECTIVE_POINTS = 25
+_MAX_MISSING_MASS = 0.03
+# Past the points by this share of their range is far away, and this share of a target may be.
+_NEAR, _MAX_SHARE_FAR_AWAY = 0.1, 0.01
+
+
+def under_density(rule: Rule, density: Numbers, mass: Numbers) -> Rule:
+    """The rule for volume times a `density` ``(n,)``, whose integral over the domain is `mass`."""
+    xp = namespace(rule, density, mass)
+    # The edge is judged by the mass that is found, and a few levels of a covariate are enough.
+    suspicion = {flag: level for flag, level in rule.suspicion.items() if flag != Flag.EDGE}
+    code = rule.code & ~np.int32(Flag.TOO_FEW)
+    rule = dataclasses.replace(rule, suspicion=suspicion, code=code).times(density)
+    finite = dataclasses.replace(rule, weights=xp.where(xp.isinf(rule.weights), 0, rule.weights))
+    found, error, _ = finite.apply(xp.ones_like(density))
+    short = ~(mass - found < _MAX_MISSING_MASS * mass + 3 * error)
+    return rule.flagged(flag_if(short | _too_few(finite.weights), Flag.UNREACHED))
+
+
+def unreached_share(
+    found: Match, points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers
+) -> Numbers:
+    """The share of the target that lies past every point: on some column, or in density ratio."""
+    xp, n = namespace(found, points, nodes), used.sum()
+    own = xp.concatenate([points, found.log_ratio[:, None]], axis=1)
+    others = xp.concatenate([nodes, found.target_log_ratio[:, None]], axis=1)
+    lowest = xp.where(used[:, None], own, np.inf).min(0)
+    highest = xp.where(used[:, None], own, -np.inf).max(0)
+    slack = 1e-9 + _NEAR * (highest - lowest)
+    past = matmul(shares, ((others < lowest - slack) | (others > highest + slack)) * 1.0)
+    # With no shift, 2 / n of a column is past its ends. Chance adds to that, most with many columns.
+    chance = (2 + math.log(len(past))) * (2 / n + matmul(shares, shares))
+    return xp.where(past > chance, past, 0).max()
+
+
+def rule_of_match(found: Match, unreached: Numbers, groups: Numbers) -> Rule:
+    """Leaving a block out moves a weighted average by the block's sum of weighted deviations."""
+    xp, weights = namespace(found, groups), found.weights
+    block = (
+        xp.where(groups >= 0, groups.astype("uint32"), scramble(np.arange(len(weights)))) % BLOCKS
+    )
+    moves = -weights[:, None] * (block[:, None] == np.arange(BLOCKS)) * (BLOCKS / (BLOCKS - 1))
+    code = flag_if(_too_few(weights) | (unreached > _MAX_SHARE_FAR_AWAY), Flag.UNREACHED)
+    return Rule(weights, moves, moves[:, :0], {}, code).normalised()
+
+
+def _too_few(weights: Numbers) -> Numbers:
+    """A small sample may lose half its worth."""
+    xp = namespace(weights)
+    shares = safe_divide(weights, weights.sum())
+    needed = xp.minimum(_MIN_EFFECTIVE_POINTS, len(weights) / 2)
+    return ~(safe_divide(1, matmul(shares, shares)) >= needed)

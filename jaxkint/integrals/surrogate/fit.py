@@ -1,0 +1,200 @@
+"""Fit the model to one column of values."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from jaxkint.inputs.design import scramble
+from jaxkint.integrals.surrogate.chart import (
+    Chart,
+    chart_of_envelope,
+    chart_of_sample,
+    extent,
+    is_finite,
+)
+from jaxkint.integrals.surrogate.likelihood import (
+    add_diagonal,
+    first_settings,
+    most_likely,
+    same_group,
+    with_noise,
+)
+from jaxkint.integrals.surrogate.process import Inputs, Process
+from jaxkint.integrals.surrogate.trend import additive_trend, multiplied_if_better
+from jaxkint.integrals.targets import Box
+from jaxkint.linalg import inverse_root
+from jaxkint.loops import in_chunks, one_blas_thread, take, when
+from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.weights.base import UNREACHED_GAP
+
+# The points and the most steps of each stage of the search. Each stage costs about as much as
+# the last, and starts where that one ended.
+_STAGES = ((128, 10), (256, 5), (512, 4))
+# Enough rows for the few coefficients of the envelope, and of the product.
+_ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
+_MAX_MULTIPLIED_AXES = 20
+# The integrand has died away when the outermost points hold this share of its largest value.
+_DIED_AWAY = 0.05
+_ROWS_AT_ONCE = 8192
+# The share of each variance that is added if rounding still keeps the matrix from factoring.
+_JITTER = 1e-11
+
+
+class Data(eqx.Module):
+    """The sample, in its own frame.
+
+    Attributes
+    ----------
+    points, used, groups
+        The n rows; those that count; and each one's group, negative if there are none.
+    spans_box
+        Whether the model must serve the whole box, and not only where the points are.
+    spans_domain
+        Whether the target is volume, which the process's own variance can judge the points by.
+    may_decay
+        Whether an integrand that is zero where the points end may be taken to stay so.
+    """
+
+    points: Numbers
+    used: Numbers
+    groups: Numbers
+    box: Box
+    periodic: tuple[bool, ...] = eqx.field(static=True)
+    spans_box: bool = eqx.field(static=True)
+    spans_domain: bool = eqx.field(static=True)
+    may_decay: bool = eqx.field(static=True)
+
+
+class Fit(NamedTuple):
+    """The model of ``(values - level) / scale``, from the m `rows` of the n."""
+
+    process: Process
+    level: Numbers
+    scale: Numbers
+    opened: Numbers  # (d,), the axes along which the model dies away
+    distinct: Numbers  # (n,), the used rows, less any that only repeat another
+    rows: Numbers
+    inputs: Inputs
+    root: Numbers  # (m, m), of the inverse covariance
+    alpha: Numbers  # (m,)
+    held_out: Numbers  # (m,), each row's residual when it is left out
+    group_held_out: Numbers  # (m,), and when its whole group is
+
+    def predict(self, points: Numbers) -> Numbers:
+        """The model at each row."""
+
+        def some(points: Numbers) -> Numbers:
+            at = self.process.inputs(points, namespace(points).ones(len(points), bool))
+            return self.process.apply(at, self.inputs, self.alpha)
+
+        return in_chunks(some, _ROWS_AT_ONCE, points, label="surrogate")
+
+    def solve(self, right: Numbers) -> Numbers:
+        """The inverse covariance times `right`."""
+        return self.root.T @ (self.root @ right)
+
+
+def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
+    """The model for `values` ``(n,)``, fitted to at most `most_rows` of them."""
+    xp, n = namespace(data, values), len(values)
+    distinct, waits = _distinct_rows(data, values)
+    opened = _open_axes(data, values)
+    closed = ~opened.any()
+    level = closed * (values @ distinct / distinct.sum())
+    centred = (values - level) * distinct
+    scale = xp.sqrt(centred @ centred / distinct.sum())
+    # A constant's only deviations are those of rounding.
+    y = xp.where(scale > 8 * np.finfo(float).eps * abs(level), safe_divide(centred, scale), 0)
+
+    some = xp.argsort(waits)[:_ENVELOPE_ROWS]
+    chart = _chart(data, some, distinct[some], abs(y[some]), opened)
+    # Under an envelope, the points near its peak say the most.
+    rows = xp.argsort(waits - chart.log_envelope(chart.place(data.points)).sum(1) / 2)[:most_rows]
+    points, live, groups, y = take((data.points, distinct, data.groups, y), rows)
+
+    with one_blas_thread():
+        process = _first_process(data, chart, points, live, y, closed)
+        inputs = process.inputs(points, live)
+        stages = [stage for k, stage in enumerate(_STAGES) if k == 0 or _STAGES[k - 1][0] < n]
+        for size, steps in stages:
+            process = most_likely(process, *take((inputs, y, groups), slice(size)), steps, len(y))
+
+    def factor(jitter: float) -> Numbers:
+        covariance = with_noise(process, inputs, process.covariance(inputs), groups)
+        return inverse_root(add_diagonal(covariance, jitter * xp.diag(covariance)))
+
+    root = factor(0)
+    root = when(xp.isnan(root[-1, -1]), lambda _: factor(_JITTER), root)
+    alpha = root.T @ (root @ y)
+    held_out = alpha / xp.einsum("ij,ij->j", root, root)
+
+    def without_groups(_: Numbers) -> Numbers:
+        inverse = root.T @ root
+        inverse *= same_group(groups, live) | xp.eye(len(live), dtype=bool)
+        blocks = inverse_root(add_diagonal(inverse, 1e-13 * xp.diag(inverse)))
+        return blocks.T @ (blocks @ alpha)
+
+    by_group = when((groups >= 0).any(), without_groups, held_out)
+    return Fit(
+        process, level, scale, opened, distinct, rows, inputs, root, alpha, held_out, by_group
+    )
+
+
+def _distinct_rows(data: Data, values: Numbers) -> tuple[Numbers, Numbers]:
+    """The rows to fit; and a log waiting time for each, whose order is as good as random.
+
+    Neither depends on the order of the rows or on their units. Repeated points count once, unless
+    their values differ anywhere, which shows that they are separate measurements.
+    """
+    xp, d = namespace(data, values), data.points.shape[1]
+    t = Chart.spanning(*extent(data.points, data.used)).place(data.points)
+    # The first key ignores the order of the columns, and the second breaks its ties.
+    keys = [xp.where(data.used, xp.exp(t).sum(1), np.inf), (t * np.sqrt(np.arange(d) + 2.5)).sum(1)]
+    order = xp.lexsort(keys[::-1])
+    ordered, used = data.points[order], data.used[order]
+    repeats = (ordered[1:] == ordered[:-1]).all(1) & used[1:]
+    repeats &= ~(repeats & (xp.diff(values[order]) != 0)).any()
+    kept = used & ~xp.concatenate([xp.zeros(1, bool), repeats])
+    waits = xp.log(-xp.log((scramble(xp.cumsum(kept)) + 0.5) / 2.0**32))
+    return take((kept, xp.where(kept, waits, np.inf)), xp.argsort(order))
+
+
+def _open_axes(data: Data, values: Numbers) -> Numbers:
+    xp, box = namespace(data, values), data.box
+    if not data.may_decay:
+        return xp.zeros(len(data.periodic), bool)
+    lower, upper = extent(data.points, data.used, 0.005)
+    gap = UNREACHED_GAP * (upper - lower) + np.where(data.periodic, np.inf, 0)
+    below, above = lower - box.lower > gap, box.upper - upper > gap
+    outermost = ((data.points <= lower) & below | (data.points >= upper) & above).any(1)
+    sizes = abs(values) * data.used
+    died = (sizes * outermost).max() < _DIED_AWAY * sizes.max()
+    return (below | above) & (died | ~is_finite(box).all())
+
+
+def _chart(data: Data, rows: Numbers, live: Numbers, sizes: Numbers, opened: Numbers) -> Chart:
+    points = data.points[rows]
+    if not data.spans_box:
+        return chart_of_sample(points, live, data.box, np.array(data.periodic))
+    return when(
+        opened.any(),
+        lambda _: chart_of_envelope(points, sizes, live, data.box, opened),
+        Chart.spanning(*data.box),
+    )
+
+
+def _first_process(
+    data: Data, chart: Chart, points: Numbers, live: Numbers, y: Numbers, closed: Numbers
+) -> Process:
+    xp, (m, d), t = namespace(points, y), points.shape, chart.place(points)
+    if data.spans_box:
+        nodes, weights, _ = chart.rule(data.box)
+        weights, reach = weights * xp.exp(chart.log_envelope(nodes)), Box(nodes[0], nodes[-1])
+    else:
+        nodes, weights, reach = t, live[:, None] * xp.ones(d), extent(t, live)
+    trend = additive_trend(nodes, weights, reach, m, closed)
+    if 1 < d <= _MAX_MULTIPLIED_AXES:
+        trend = multiplied_if_better(trend, chart, *take((t, y, live), slice(_PRODUCT_ROWS)))
+    periodic = xp.asarray(data.periodic) if any(data.periodic) else None
+    return Process(chart, trend, first_settings(d, y), periodic)

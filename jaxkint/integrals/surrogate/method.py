@@ -1,0 +1,176 @@
+"""The default method, and how it runs: in float64, for any outputs, under any transformation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkint.inputs.design import Design
+from jaxkint.integrals.surrogate.answer import Answer, answer, model_mean
+from jaxkint.integrals.surrogate.fit import Data, fit_values
+from jaxkint.integrals.targets import Target
+from jaxkint.kernels import Kernel
+from jaxkint.loops import careful_arithmetic, each, is_staged
+from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
+from jaxkint.results.rule import Rule
+from jaxkint.results.status import Flag, flag_if
+from jaxkint.weights.balanced import Balanced
+from jaxkint.weights.base import Method
+
+# The matrix of this many rows takes 2 GB, and minutes to factor.
+MAX_FITTED_POINTS = 16384
+
+
+class Surrogate(Method):
+    """The default: integrate a model of φ exactly, and let `Balanced` weights sum what it misses.
+
+    The model is a polynomial trend and a Gaussian process with a length an axis, as in Bayesian
+    quadrature (O'Hagan 1991). Its held-out residuals give the error bar. Where they show that it
+    does not help, the answer is that of the weights.
+
+    Parameters
+    ----------
+    points
+        The most points that the model is fitted to. The time grows with the cube of this. The
+        weights use every point.
+    """
+
+    points: int = eqx.field(static=True, default=2048)
+
+    def __check_init__(self) -> None:
+        least = Balanced().min_points(1)
+        if not (isinstance(self.points, int) and least <= self.points <= MAX_FITTED_POINTS):
+            raise ValueError(
+                f"points must be a whole number from {least} to {MAX_FITTED_POINTS:,}; got "
+                f"{self.points!r}."
+            )
+
+    def min_points(self, d: int) -> int:
+        return Balanced().min_points(d)
+
+    def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
+        return Balanced().exact_pairs(n, d, kernel, scale)
+
+    def rule(
+        self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
+    ) -> tuple[Rule, Array]:
+        return Balanced().rule(design, kernel, scale, blocks)
+
+
+class Job(NamedTuple):
+    """Every column of `values` ``(n, k)`` under every one of some stacked `targets`.
+
+    `details` is stacked like them. The rule for one target is ``weigh(detail)``. The model is
+    fitted to `most_rows` at most, and needs `least_rows` distinct ones.
+    """
+
+    data: Data
+    values: Numbers
+    targets: Target
+    details: Any
+    weigh: Callable[[Any], Rule]
+    most_rows: int
+    least_rows: int
+
+
+def integrate_model(job: Job) -> tuple[Numbers, Numbers, Numbers]:
+    """The values, standard errors and flags, each ``(k, targets)``."""
+    return _differentiable(job) if is_traced(job) else _in_double(_answers, job)[:3]
+
+
+def _answers(job: Job, *, differentiated: bool = False) -> Answer:
+    def one_output(values: Numbers) -> Answer:
+        fit = fit_values(job.data, values, job.most_rows)
+
+        def one_target(target: Target, detail: Any) -> Answer:
+            rule = functools.partial(job.weigh, detail)
+            found = answer(fit, job.data, values, target, rule, differentiated=differentiated)
+            return found if differentiated else found._replace(weights=None)
+
+        found = each(one_target, job.targets, job.details, label="targets", threads=False)
+        too_few = flag_if(fit.distinct.sum() < job.least_rows, Flag.TOO_FEW)
+        return found._replace(code=found.code | too_few)
+
+    found = each(one_output, job.values.T, label="outputs", threads=False)
+    bad = flag_if(~namespace(job.values).isfinite(job.values).all(0), Flag.NOT_FINITE)
+    return found._replace(code=found.code | bad[:, None])
+
+
+def _slopes(job: Job, weights: Numbers) -> tuple[Array, Target]:
+    """The derivatives of the answers in the points and in the targets, for the model as fitted."""
+
+    def one_output(values: Array, weights: Array) -> tuple[Array, Target]:
+        fit = fit_values(job.data, values, job.most_rows)
+        gradients = jax.grad(lambda points: fit.predict(points).sum())(job.data.points)
+        moved = each(jax.grad(functools.partial(model_mean, fit)), job.targets)
+        return -fit.scale * weights[..., None] * gradients, jax.tree.map(jnp.nan_to_num, moved)
+
+    return each(one_output, job.values.T, weights)
+
+
+@eqx.filter_custom_jvp
+def _differentiable(job: Job) -> tuple[Array, Array, Array]:
+    return _narrow(_in_double(_answers, job)[:3])
+
+
+@_differentiable.def_jvp
+def _derivative(primals: tuple[Job], tangents: tuple[Job]) -> tuple[tuple, tuple]:
+    """With the model held, an answer is its integral plus fixed weights times its residuals."""
+    (job,), (change,) = primals, tangents
+    fixed = held(job)
+    value, stderr, code, weights = _narrow(_in_double(_with_weights, fixed))
+    step = jnp.zeros_like(value)
+    if change.values is not None:
+        step += matmul(weights, change.values.T[..., None])[..., 0]
+        # This is zero, but carries the derivatives of higher order.
+        value += matmul(weights, (job.values - fixed.values).T[..., None])[..., 0]
+    if jax.tree.leaves((change.data.points, change.targets)):
+        slopes = _narrow(_in_double(_slopes, fixed, weights, compiled=True))
+        parts = jax.tree.map(
+            lambda slope, move: None if move is None else (slope * move).reshape(*step.shape, -1),
+            slopes,
+            (change.data.points, change.targets),
+        )
+        step += sum(part.sum(-1) for part in jax.tree.leaves(parts))
+    return (value, stderr, code), (step, 0 * step, np.zeros(code.shape, jax.dtypes.float0))
+
+
+_with_weights = functools.partial(_answers, differentiated=True)
+
+
+def _in_double(function: Callable[..., Any], *args: Any, compiled: bool = False) -> Any:
+    """``function(*args)`` in float64, whatever JAX is set to: in NumPy if the values are known."""
+    arrays, rest = eqx.partition(args, eqx.is_array)
+    if not (compiled or is_staged(arrays)):
+        with careful_arithmetic():
+            return function(*eqx.combine(_widen(jax.device_get(arrays)), rest))
+    dtype = jax.dtypes.canonicalize_dtype(float)
+
+    @jax.custom_batching.sequential_vmap
+    def run(arrays: Any) -> Any:
+        with jax.enable_x64(True), careful_arithmetic():
+            return _cast(_compiled(function, eqx.combine(_widen(arrays), rest)), dtype)
+
+    return run(jax.tree.map(jnp.asarray, arrays))
+
+
+@eqx.filter_jit
+def _compiled(function: Callable[..., Any], args: tuple) -> Any:
+    return function(*args)
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)
+
+
+def _widen(tree: Any) -> Any:
+    return _cast(tree, np.float64)
+
+
+def _narrow(tree: Any) -> Any:
+    return jax.tree.map(jnp.asarray, tree)

@@ -1,0 +1,118 @@
+"""Weights that give a sample the means of a target, for the features in which the two differ.
+
+The features are the columns, their squares and, in a few dimensions, their products and Gaussian
+bumps. Those whose means differ by more than chance are balanced exactly. The others are balanced
+as far as their differences, taken together, exceed chance. With no shift the weights stay equal.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxkint.loops import in_chunks, iterate, when
+from jaxkint.numerics import Numbers, matmul, namespace, safe_divide
+from jaxkint.weights.tilt import Tilt, tilt
+
+# In standard deviations: no outlier may stand in for a shift.
+_FURTHEST = 6.0
+_MAX_SQUARED_COLUMNS = 500
+_MAX_CROSSED_COLUMNS = 10
+_BUMPS = 48
+# Numbers in the table of features that the coefficients are fitted to.
+_MAX_ENTRIES = 1 << 24
+_MAX_ROUNDS = 8
+# Each round takes the features whose differences are this share of the largest. The rest may
+# only be echoes of these.
+_LEADING = 0.7
+# The prior variance of a balanced feature's coefficient. It binds only out of the sample's reach.
+_FREE_VARIANCE = 25.0
+
+
+class Match(NamedTuple):
+    """Weights ``(n,)`` that sum to 1, and the log density ratio at the points and at the nodes."""
+
+    weights: Numbers
+    log_ratio: Numbers
+    target_log_ratio: Numbers
+
+
+def standardiser(points: Numbers, used: Numbers) -> Callable[[Numbers], Numbers]:
+    """The map that gives the `used` rows mean 0 and variance 1, and holds outliers in."""
+    xp, shares = namespace(points, used), used / used.sum()
+    centre = matmul(shares, points)
+    spread = xp.sqrt(matmul(shares, (points - centre) ** 2))
+    return lambda rows: ((rows - centre) / xp.where(spread > 1e-6, spread, 1)).clip(
+        -_FURTHEST, _FURTHEST
+    )
+
+
+def match(points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers) -> Match:
+    """For the `used` rows of `points`, and a target of `nodes` whose `shares` sum to 1."""
+    xp, standard = namespace(points, nodes, shares), standardiser(points, used)
+    features = _feature_map(standard(nodes[np.linspace(0, len(nodes) - 1, _BUMPS).astype(int)]))
+    rows_at_once = _MAX_ENTRIES // features(points[:1]).shape[1]
+    own, others = (slice(None, None, -(-len(a) // rows_at_once)) for a in (points, nodes))
+    raw = features(standard(points[own]))
+    rescale = standardiser(raw, used[own])
+    coefficients = _coefficients(
+        rescale(raw), used[own], rescale(features(standard(nodes[others]))), shares[others]
+    )
+
+    def log_ratio(rows: Numbers) -> Numbers:
+        return matmul(rescale(features(standard(rows))), coefficients)
+
+    logs, at_nodes = (in_chunks(log_ratio, rows_at_once, rows) for rows in (points, nodes))
+    weights = xp.exp(xp.where(used, logs, -np.inf) - xp.where(used, logs, -np.inf).max())
+    return Match(weights / weights.sum(), logs, at_nodes)
+
+
+def _feature_map(centres: Numbers) -> Callable[[Numbers], Numbers]:
+    d = centres.shape[1]
+    first, second = np.triu_indices(d, 1)
+    # Two points of a standard normal sample are then from one to a few widths apart.
+    widths = np.resize(np.array([0.4, 0.8], np.float32), _BUMPS) * math.sqrt(d)
+
+    def features(z: Numbers) -> Numbers:
+        xp, parts = namespace(z, centres), [z, z * z][: 1 + (d <= _MAX_SQUARED_COLUMNS)]
+        if d <= _MAX_CROSSED_COLUMNS:
+            distances = (z * z).sum(1)[:, None] + (centres**2).sum(1) - 2 * matmul(z, centres.T)
+            parts += [z[:, first] * z[:, second], xp.exp(-distances / (2 * widths**2))]
+        return xp.concatenate(parts, axis=1)
+
+    return features
+
+
+def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Numbers) -> Numbers:
+    xp, p = namespace(features, target, shares), features.shape[1]
+    shares = shares / shares.sum()
+    means = matmul(shares, target)
+    target_noise = matmul(shares**2, (target - means) ** 2)
+    size = 1 / (1 / used.sum() + matmul(shares, shares))
+    # The largest of p normal scores seldom passes this.
+    threshold = math.sqrt(2 * math.log(p)) + 0.7
+
+    def scores(found: Tilt) -> Numbers:
+        own = matmul(found.weights, features)
+        noise = matmul(found.weights**2, (features - own) ** 2) + target_noise
+        return safe_divide(abs(means - own), xp.sqrt(noise))
+
+    def refit(found: Tilt, balanced: Numbers, others: Numbers) -> Tilt:
+        variances = xp.where(balanced, _FREE_VARIANCE, xp.maximum(others, 1e-12))
+        return tilt(features, used, means, 1 / (size * variances), found.coefficients)
+
+    def one_round(_: int, state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:
+        def add(state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:
+            found, balanced, left = state
+            balanced = balanced | (left > xp.maximum(_LEADING * left.max(), threshold))
+            found = refit(found, balanced, xp.zeros(()))
+            return found, balanced, scores(found) * ~balanced
+
+        return when(state[2].max() > threshold, add, state)
+
+    equal = Tilt(xp.zeros_like(means), (used / used.sum()).astype(means.dtype))
+    found, balanced, left = iterate(_MAX_ROUNDS, one_round, (equal, means > np.inf, scores(equal)))
+    count = xp.maximum((left > 0).sum(), 1)
+    excess = (left**2).sum() / count - 1 - 2 * xp.sqrt(2 / count)
+    return when(excess > 0, lambda found: refit(found, balanced, excess / size), found).coefficients
