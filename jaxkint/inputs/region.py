@@ -36,7 +36,9 @@ def contains(region: Callable, form: Form, points: Numbers) -> Numbers:
         if is_staged(points):
             raise
         restored, rows = form.restore(np.asarray(points)), progress(range(len(points)), "region")
-        answers = np.array([call_on_point(region, take(restored, k), form.table_labels) for k in rows])
+        answers = np.array(
+            [call_on_point(region, take(restored, k), form.table_labels) for k in rows]
+        )
     if np.size(answers) != len(points):
         raise ValueError(
             f"region must return one true or false a point; got shape {np.shape(answers)[1:]}. "

@@ -11,8 +11,8 @@ from jaxkint.numerics import Numbers, held, matmul, namespace, safe_divide
 from jaxkint.weights.matching import Match, standardiser
 
 #: A table with more columns than this is cut down.
-MAX_COLUMNS = 16
-_KEPT = 10
+MAX_COLUMNS = 32
+_KEPT = 16
 _MAX_ROWS = 8192
 # Ridge penalties, for each row.
 _PENALTIES = 10.0 ** np.arange(-4, 1.6, 0.5, dtype=np.float32)

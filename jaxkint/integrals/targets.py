@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 import equinox as eqx
-import numpy as np
 from scipy.special import roots_legendre
 
 from jaxkint.numerics import Numbers, namespace

@@ -89,6 +89,7 @@ def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Num
     shares = shares / shares.sum()
     means = matmul(shares, target)
     target_noise = matmul(shares**2, (target - means) ** 2)
+    base = xp.where(used, 0.0, -np.inf)
     size = 1 / (1 / used.sum() + matmul(shares, shares))
     # The largest of p normal scores seldom passes this.
     threshold = math.sqrt(2 * math.log(p)) + 0.7
@@ -100,7 +101,7 @@ def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Num
 
     def refit(found: Tilt, balanced: Numbers, others: Numbers) -> Tilt:
         variances = xp.where(balanced, _FREE_VARIANCE, xp.maximum(others, 1e-12))
-        return tilt(features, used, means, 1 / (size * variances), found.coefficients)
+        return tilt(features, base, means, 1 / (size * variances), found.coefficients)
 
     def one_round(_: int, state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:
         def add(state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:

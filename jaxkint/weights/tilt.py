@@ -25,17 +25,16 @@ class Tilt(NamedTuple):
 
 
 def tilt(
-    features: Numbers, used: Numbers, means: Numbers, penalty: Numbers, start: Numbers
+    features: Numbers, base: Numbers, means: Numbers, penalty: Numbers, start: Numbers
 ) -> Tilt:
-    """Tilt the `used` rows of `features` ``(n, p)`` towards `means`, by Newton's method.
+    """Tilt the log weights `base` until `features` ``(n, p)`` have `means`, by Newton's method.
 
     `penalty` ``(p,)`` is a ridge on the coefficients: the larger, the more a mean may be missed.
     """
     xp = namespace(features, means, start)
-    excluded = xp.where(used, 0.0, -np.inf)[:, None]
 
     def best_of(candidates: Numbers) -> tuple[Tilt, Numbers]:
-        logs = features @ candidates.T + excluded
+        logs = features @ candidates.T + base[:, None]
         weights = xp.exp(logs - logs.max(0))
         loss = logs.max(0) + xp.log(weights.sum(0)) - candidates @ means
         loss = xp.nan_to_num(loss + candidates**2 @ penalty / 2, nan=np.inf)

@@ -8,35 +8,42 @@ import numpy as np
 from jaxkint.inputs.design import scramble
 from jaxkint.integrals.surrogate.chart import (
     Chart,
-    chart_of_envelope,
     chart_of_sample,
     extent,
     is_finite,
 )
+from jaxkint.integrals.surrogate.envelope import chart_of_envelope, no_shape
 from jaxkint.integrals.surrogate.likelihood import (
     add_diagonal,
+    best_start,
     first_settings,
     most_likely,
     same_group,
+    smoother_if_better,
     with_noise,
 )
 from jaxkint.integrals.surrogate.process import Inputs, Process
-from jaxkint.integrals.surrogate.trend import additive_trend, multiplied_if_better
+from jaxkint.integrals.surrogate.product import multiplied_if_better
+from jaxkint.integrals.surrogate.trend import additive_trend
 from jaxkint.integrals.targets import Box
 from jaxkint.linalg import inverse_root
 from jaxkint.loops import in_chunks, one_blas_thread, take, when
-from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide
 from jaxkint.weights.base import UNREACHED_GAP
 
 # The points and the most steps of each stage of the search. Each stage costs about as much as
 # the last, and starts where that one ended.
 _STAGES = ((128, 10), (256, 5), (512, 4))
+# Tables of covariates are wide and noisy, so their settings need more rows.
+_TABLE_STAGE = (1024, 3)
 # Enough rows for the few coefficients of the envelope, and of the product.
 _ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
 _MAX_MULTIPLIED_AXES = 20
 # The integrand has died away when the outermost points hold this share of its largest value.
 _DIED_AWAY = 0.05
 _ROWS_AT_ONCE = 8192
+# Held-out squares past this share of the values' mean noise or jumps, which more points keep.
+_ROUGH = 0.002
 # The share of each variance that is added if rounding still keeps the matrix from factoring.
 _JITTER = 1e-11
 
@@ -97,28 +104,35 @@ class Fit(NamedTuple):
 
 def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     """The model for `values` ``(n,)``, fitted to at most `most_rows` of them."""
-    xp, n = namespace(data, values), len(values)
+    xp = namespace(data, values)
     distinct, waits = _distinct_rows(data, values)
     opened = _open_axes(data, values)
     closed = ~opened.any()
     level = closed * (values @ distinct / distinct.sum())
     centred = (values - level) * distinct
-    scale = xp.sqrt(centred @ centred / distinct.sum())
     # A constant's only deviations are those of rounding.
-    y = xp.where(scale > 8 * np.finfo(float).eps * abs(level), safe_divide(centred, scale), 0)
+    centred *= abs(centred).max() > 8 * np.finfo(float).eps * abs(level)
 
     some = xp.argsort(waits)[:_ENVELOPE_ROWS]
-    chart = _chart(data, some, distinct[some], abs(y[some]), opened)
+    chart = _chart(data, some, distinct[some], abs(centred[some]), opened)
+    log_envelope = chart.log_envelope(chart.place(data.points)).sum(1)
+    # The values are then of the size of the envelope.
+    scale = xp.sqrt(centred @ centred / (xp.exp(2 * log_envelope) @ distinct))
+    y = safe_divide(centred, scale)
     # Under an envelope, the points near its peak say the most.
-    rows = xp.argsort(waits - chart.log_envelope(chart.place(data.points)).sum(1) / 2)[:most_rows]
+    rows = xp.argsort(waits - log_envelope / 2)[:most_rows]
     points, live, groups, y = take((data.points, distinct, data.groups, y), rows)
 
     with one_blas_thread():
         process = _first_process(data, chart, points, live, y, closed)
         inputs = process.inputs(points, live)
-        stages = [stage for k, stage in enumerate(_STAGES) if k == 0 or _STAGES[k - 1][0] < n]
+        process = best_start(process, *take((inputs, y, groups), slice(_STAGES[0][0])))
+        stages = _STAGES + (_TABLE_STAGE,) * (not data.spans_domain and len(data.periodic) > 3)
+        stages = stages[: 1 + sum(size < len(y) for size, _ in stages)]
         for size, steps in stages:
-            process = most_likely(process, *take((inputs, y, groups), slice(size)), steps, len(y))
+            stage = take((inputs, y, groups), slice(size))
+            process, misfit = most_likely(process, *stage, steps, len(y))
+        process = when(misfit > _ROUGH, lambda p: smoother_if_better(p, *stage, misfit), process)
 
     def factor(jitter: float) -> Numbers:
         covariance = with_noise(process, inputs, process.covariance(inputs), groups)
@@ -177,10 +191,14 @@ def _chart(data: Data, rows: Numbers, live: Numbers, sizes: Numbers, opened: Num
     points = data.points[rows]
     if not data.spans_box:
         return chart_of_sample(points, live, data.box, np.array(data.periodic))
+    closed = Chart.spanning(*data.box)
+    if not data.may_decay:
+        return closed
+    # Both branches of a traced condition must give the same structure.
+    if is_traced(opened):
+        closed = closed._replace(shape=no_shape(len(points), closed.unit))
     return when(
-        opened.any(),
-        lambda _: chart_of_envelope(points, sizes, live, data.box, opened),
-        Chart.spanning(*data.box),
+        opened.any(), lambda _: chart_of_envelope(points, sizes, live, data.box, opened), closed
     )
 
 
@@ -195,6 +213,8 @@ def _first_process(
         nodes, weights, reach = t, live[:, None] * xp.ones(d), extent(t, live)
     trend = additive_trend(nodes, weights, reach, m, closed)
     if 1 < d <= _MAX_MULTIPLIED_AXES:
-        trend = multiplied_if_better(trend, chart, *take((t, y, live), slice(_PRODUCT_ROWS)))
+        trend = multiplied_if_better(
+            trend, chart, (nodes, weights), *take((t, y, live), slice(_PRODUCT_ROWS))
+        )
     periodic = xp.asarray(data.periodic) if any(data.periodic) else None
     return Process(chart, trend, first_settings(d, y), periodic)

@@ -11,12 +11,14 @@ import numpy as np
 from jaxkint.integrals.surrogate.process import Inputs, Process, Settings, correlations
 from jaxkint.integrals.targets import nodes_per_axis
 from jaxkint.linalg import inverse_root, solve
-from jaxkint.loops import choose, iterate, when
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.loops import choose, each, iterate, when
+from jaxkint.numerics import Numbers, first_largest, namespace, safe_divide
 
 # A step that gains less than this, in twice the log likelihood, is the last.
 _CONVERGED = 2.0
 _MAX_DAMPING = 200.0
+# In twice the log likelihood of each point.
+_CLEARLY = 0.5
 # Rounding errs in proportion to the amplitude, and the trend can stand in for a larger one.
 # The more rows are fitted in the end, the sooner that rounding is what limits the fit.
 _ROWS_AT_UNIT_AMPLITUDE = 1500
@@ -76,6 +78,7 @@ class _Point(NamedTuple):
     deviance: Numbers
     gradient: Numbers
     information: Numbers
+    misfit: Numbers  # the held-out residuals' squares, over the values'
 
 
 def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> _Point:
@@ -134,15 +137,42 @@ def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> 
     moves, traces = (xp.concatenate(part, axis=-1) for part in zip(*effects, strict=True))
     whitened = root @ moves
     deviance = xp.nan_to_num(y @ alpha - 2 * xp.log(xp.diag(root)).sum(), nan=np.inf)
-    return _Point(xp.concatenate(settings), deviance, traces - alpha @ moves, whitened.T @ whitened)
+    gradient, misfit = traces - alpha @ moves, safe_divide(((alpha / xp.diag(inverse)) ** 2).sum(), y @ y)
+    return _Point(xp.concatenate(settings), deviance, gradient, whitened.T @ whitened, misfit)
+
+
+def best_start(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> Process:
+    """The first settings, with shorter lengths if those are more likely.
+
+    From long lengths, fine detail looks like noise, and no small step says otherwise.
+    """
+    xp, shortest = namespace(y), _table(inputs.t.shape[1])[1, 0]
+
+    def shortened(log_factor: Numbers) -> Process:
+        lengths = xp.maximum(process.settings.log_length - log_factor, shortest)
+        return process._replace(settings=process.settings._replace(log_length=lengths))
+
+    def deviance(log_factor: Numbers, log_noise: Numbers) -> Numbers:
+        tried = shortened(log_factor)
+        covariance = add_diagonal(tried.covariance(inputs), xp.exp(log_noise) * inputs.live)
+        root = inverse_root(with_noise(tried, inputs, covariance, groups))
+        # With the overall scale that suits it best.
+        squares = inputs.live.sum() * xp.log(((root @ y) ** 2).sum())
+        return xp.nan_to_num(squares - 2 * xp.log(xp.diag(root)).sum(), nan=np.inf)
+
+    # Short lengths also imitate noise, so they must clearly beat long ones with each level of it.
+    factors = xp.asarray([0.0, 0, 0, 1, 2, 3])
+    deviances = each(deviance, factors, xp.asarray([-np.inf, -4, -1.5] + 3 * [-np.inf]))
+    return shortened(factors[first_largest(-deviances - _CLEARLY * len(y) * (factors > 0))])
 
 
 def most_likely(
     process: Process, inputs: Inputs, y: Numbers, groups: Numbers, steps: int, rows: int
-) -> Process:
+) -> tuple[Process, Numbers]:
     """The process with better settings for `y`, after at most `steps` steps from its own.
 
-    `rows` is how many it will be fitted to.
+    `rows` is how many it will be fitted to. The second result is the held-out residuals' share of
+    the values' squares.
     """
     xp, (_, lowest, highest, longest) = (
         namespace(process, inputs, y),
@@ -167,4 +197,25 @@ def most_likely(
 
     start = _evaluate(process, inputs, y, groups), xp.ones(())
     found = iterate(steps, lambda _, state: when(state[1] < _MAX_DAMPING, step, state), start)
-    return with_settings(found[0].vector)
+    return with_settings(found[0].vector), found[0].misfit
+
+
+def smoother_if_better(process: Process, inputs: Inputs, y: Numbers, groups: Numbers, misfit: Numbers) -> Process:
+    """The process with more noise, if that predicts held-out points better.
+
+    At a jump the likelihood prefers to pass through every point, and the fit then rings.
+    """
+    xp, covariance = namespace(y), process.covariance(inputs)
+
+    def noisier(share: Numbers) -> Process:
+        more = share * misfit * np.array([0.0, 1.0, 0.0])
+        log_noise = xp.log(xp.exp(process.settings.log_noise) + more)
+        return process._replace(settings=process.settings._replace(log_noise=log_noise))
+
+    def held_out(share: Numbers) -> Numbers:
+        root = inverse_root(with_noise(noisier(share), inputs, 1 * covariance, groups))
+        return xp.nan_to_num(((root.T @ (root @ y) / (root * root).sum(0)) ** 2).sum(), nan=np.inf)
+
+    # Where the values are noise already, more of it changes little, and must not win by chance.
+    shares = xp.asarray([0, 0.1, 0.4, 1.6])
+    return noisier(shares[first_largest(-each(held_out, shares) * (1 + 0.02 * (shares > 0)))])

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxkint.inputs.design import Design
-from jaxkint.integrals.surrogate.answer import Answer, answer, model_mean
+from jaxkint.integrals.surrogate.answer import Answer, answer
+from jaxkint.integrals.surrogate.exact import model_mean
 from jaxkint.integrals.surrogate.fit import Data, fit_values
 from jaxkint.integrals.targets import Target
 from jaxkint.kernels import Kernel

@@ -65,7 +65,7 @@ class Process(NamedTuple):
         """For rows in the sample's frame."""
         t = self.chart.place(points) * live[:, None]
         features = self.trend.features(self.chart, t) * live[:, None]
-        return Inputs(t, self.trend.log_sizes(self.chart, t).sum(1), features, live)
+        return Inputs(t, self.chart.log_envelope(t).sum(1), features, live)
 
     def heights(self, inputs: Inputs) -> Numbers:
         """h."""
@@ -141,7 +141,7 @@ class Process(NamedTuple):
         """The integral of each row's covariance under `rule`; and the variance of the integral."""
         xp, means = namespace(self, inputs, rule), self.trend.means(self.chart, rule)
         weights = rule.weights * xp.exp(
-            self.settings.power * self.trend.log_sizes(self.chart, rule.nodes)
+            self.settings.power * self.chart.log_envelope(rule.nodes)
         )
 
         def one_axis(z: Numbers, nodes: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:

@@ -1,0 +1,59 @@
+"""The integral of a fitted model under a target."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxkint.integrals.surrogate.fit import Fit
+from jaxkint.integrals.targets import Cloud, Target
+from jaxkint.loops import each
+from jaxkint.numerics import Numbers, namespace
+
+
+class Exact(NamedTuple):
+    """In the units of the fit."""
+
+    value: Numbers
+    weights: Numbers  # (m,), with which it sums the fitted values
+    variance: Numbers  # under the process, given those values
+    misplaced: Numbers  # the error that the target's nodes make in it
+
+
+def model_mean(fit: Fit, target: Target) -> Numbers:
+    """The integral alone, in the units of the values."""
+    if isinstance(target, Cloud):
+        fitted = fit.predict(target.nodes.reshape(-1, target.nodes.shape[-1]))
+        return fit.level + fit.scale * (fitted @ target.weights.ravel())
+    integrals = fit.process.integrals(fit.inputs, fit.process.chart.rule(target))[0]
+    return fit.level + fit.scale * (integrals @ fit.alpha)
+
+
+def integrate_exactly(fit: Fit, target: Target) -> Exact:
+    """The integral, with what its error bar needs."""
+    xp, process = namespace(fit.alpha), fit.process
+    if isinstance(target, Cloud):
+        each_set = sum_covariances(fit, target.nodes, target.weights)
+        integrals, values = each_set.sum(0), each_set @ fit.alpha
+        misplaced = xp.zeros(()) if target.is_sample else values.std(ddof=1) * math.sqrt(len(values))
+        # All pairs of nodes would cost too much, and one set shows the same gaps.
+        first, weights = (part[0] / target.weights[0].sum() for part in (each_set, target.weights))
+        nodes = process.inputs(target.nodes[0], weights != 0)
+        prior = weights @ process.apply(nodes, nodes, weights)
+    else:
+        rule = process.chart.rule(target)
+        first, prior = integrals, _ = process.integrals(fit.inputs, rule)
+        misplaced = rule.missed * xp.where(fit.opened.any(), abs(integrals @ fit.alpha), 1)
+    explained = ((fit.root @ first) ** 2).sum()
+    # Less than this of the difference is rounding.
+    variance = xp.maximum(prior * (1 - 32 * np.finfo(float).eps) - explained, 0)
+    return Exact(integrals @ fit.alpha, fit.solve(integrals), variance, misplaced)
+
+
+def sum_covariances(fit: Fit, nodes: Numbers, weights: Numbers) -> Numbers:
+    """For each set of weighted nodes, and each fitted row."""
+
+    def one(nodes: Numbers, weights: Numbers) -> Numbers:
+        return fit.process.apply(fit.inputs, fit.process.inputs(nodes, weights != 0), weights)
+
+    return each(one, nodes, weights, label="surrogate")
