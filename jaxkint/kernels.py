@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxkint.exponential import exp_negative
-from jaxkint.numerics import gauss_legendre, safe_sqrt
+from jaxkint.numerics import gauss_legendre, is_traced, safe_sqrt
 
 # Gauss-Legendre nodes on each side of the origin: exact to rounding for the Gaussians.
 NODES_PER_SIDE = 32
+# The midpoint rule on this many nodes errs by less than this, even across a jump.
+_MASS_NODES, _MASS_TOLERANCE = 1 << 15, 1e-3
 
 
 class Kernel(eqx.Module):
@@ -148,10 +152,25 @@ class Radial(Kernel):
         return jnp.where(radius <= 1, height * (d + 2 - (d + 3) * radius), 0)
 
 
-def check_kernel(kernel: object) -> None:
-    """Refuse anything but a kernel instance."""
+def check_kernel(kernel: object, d: int) -> None:
+    """Refuse anything but a kernel instance, and a user's kernel whose mass within its reach is not 1."""
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an instance such as jk.Gaussian(); got {kernel!r}.")
+    if type(kernel).__module__ == __name__ or is_traced(kernel):
+        return
+    with jax.ensure_compile_time_eval():
+        if isinstance(kernel, ProductKernel):
+            u = kernel.reach * ((np.arange(_MASS_NODES) + 0.5) / _MASS_NODES * 2 - 1)
+            mass = 2 * kernel.reach * float(kernel.profile(jnp.asarray(u)).mean())
+        else:
+            u = kernel.reach * (np.arange(_MASS_NODES) + 0.5) / _MASS_NODES
+            values = np.asarray(kernel.at([jnp.asarray(u)] + [jnp.zeros(len(u))] * (d - 1)))
+            mass = d * _ball_volume(d) * kernel.reach * np.mean(u ** (d - 1) * values)
+    if not abs(mass - 1) < _MASS_TOLERANCE:
+        raise ValueError(
+            f"{type(kernel).__name__} has mass {mass:.4g} within its reach of {kernel.reach}, and "
+            "not 1. Normalise it, or set reach to where it has died away."
+        )
 
 
 def _ball_volume(d: int) -> float:

@@ -1,5 +1,6 @@
 """Factorisations of small matrices, for NumPy or JAX arrays. Failure gives NaN in both."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.loops import every_blas_thread
+from jaxkint.numerics import Numbers, matmul, namespace
+
+# Smaller matrices are factored before another thread has woken.
+_ROWS_FOR_THREADS = 1000
 
 
 def _one_at_a_time(function: Callable[..., Numbers]) -> Callable[..., Numbers]:
@@ -52,10 +57,26 @@ def inverse_root(xp: Any, matrix: Numbers) -> Numbers:
         factor = jnp.linalg.cholesky(matrix)
         return jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(matrix)), lower=True)
     # LAPACK counts by columns, so the transpose needs no copy.
-    factor, failed = scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)
-    if failed:
-        raise np.linalg.LinAlgError
-    return scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0].T
+    with _threads_for(matrix):
+        factor, failed = scipy.linalg.lapack.dpotrf(matrix.T, overwrite_a=True)
+        if failed:
+            raise np.linalg.LinAlgError
+        return scipy.linalg.lapack.dtrtri(factor, overwrite_c=True)[0].T
+
+
+def inverse_from_root(root: Numbers) -> Numbers:
+    """``root.T @ root``, which LAPACK does in a third of the time for a triangle."""
+    if namespace(root) is jnp:
+        return matmul(root.T, root)
+    with _threads_for(root):
+        half = scipy.linalg.lapack.dlauum(root.T)[0]
+    whole = half.T + half
+    whole[np.diag_indices_from(whole)] /= 2
+    return whole
+
+
+def _threads_for(matrix: np.ndarray) -> contextlib.AbstractContextManager:
+    return every_blas_thread() if len(matrix) >= _ROWS_FOR_THREADS else contextlib.nullcontext()
 
 
 @_one_at_a_time

@@ -34,6 +34,17 @@ def iterate(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
     return state
 
 
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, stacked: Numbers) -> Numbers:
+    """The stacked outputs of ``state, output = step(state, entry)``, for each entry in turn."""
+    if namespace(state, stacked) is jnp:
+        return lax.scan(step, state, stacked)[1]
+    outputs = []
+    for entry in stacked:
+        state, output = step(state, entry)
+        outputs.append(output)
+    return np.array(outputs)
+
+
 def when(condition: Numbers, step: Callable[[Any], Any], state: Any) -> Any:
     """``step(state)`` if `condition` holds, and otherwise `state`."""
     if namespace(condition) is jnp:
@@ -75,11 +86,18 @@ def each(function: Callable[..., Any], *stacked: Any, label: str = "", threads: 
 
 def one_blas_thread() -> contextlib.AbstractContextManager:
     """For small matrices, on which NumPy's and SciPy's threads only wait for each other."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    return _blas()[0].limit(limits=1)
 
 
-# Finding the libraries takes milliseconds.
-_thread_pools = functools.cache(ThreadpoolController)
+def every_blas_thread() -> contextlib.AbstractContextManager:
+    """As many as before `one_blas_thread` was first used."""
+    return _blas()[0].limit(limits=_blas()[1])
+
+
+@functools.cache
+def _blas() -> tuple[ThreadpoolController, int]:
+    pools = ThreadpoolController().select(user_api="blas")
+    return pools, min((pool["num_threads"] for pool in pools.info()), default=1)
 
 
 def progress(items: Any, label: str, total: int | None = None) -> Any:

@@ -21,9 +21,8 @@ def _lattice(d: int, power: int) -> np.ndarray:
     return np.ascontiguousarray((points.T * 2**_BITS).astype(np.uint32))
 
 
-@functools.lru_cache(maxsize=2)
 def uniform_points(d: int, size: int) -> np.ndarray:
-    """Shape ``(size, d)``: scrambled Sobol points in the unit cube. The array is shared."""
+    """Shape ``(size, d)``: scrambled Sobol points in the unit cube."""
     return (_lattice(d, (size - 1).bit_length())[:, :size].T + 0.5) / 2**_BITS
 
 

@@ -1,6 +1,8 @@
 """The values of a user's function at the points, whether it came as a function or as values."""
 
+import contextlib
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -93,6 +95,14 @@ def map_over_rows(function: Callable, rows: Any, labels: tuple, what: str) -> An
 
 def call_on_point(function: Callable, point: Any, labels: tuple) -> Any:
     """A DataFrame's row is a vector, or a dict for a function that indexes it by name."""
+    if (
+        labels
+        and labels != tuple(range(len(labels)))
+        and any(isinstance(k, Integral) for k in labels)
+    ):
+        # A vector would take such labels for positions, so they come first.
+        with contextlib.suppress(TypeError, KeyError, AttributeError):
+            return function(dict(zip(labels, point, strict=True)))
     try:
         return function(point)
     except (TypeError, IndexError) as error:

@@ -24,6 +24,7 @@ def read_bounds(bounds: Any, form: Form, what: str = "bounds") -> tuple[Numbers,
             f"{what} must be a pair (lower, upper), each a number or one number an axis, or a "
             f"dict of such pairs by name; got {bounds!r}."
         )
+    _refuse_two_readings(bounds, form, what)
     lower, upper = (
         _per_axis(side, form, f"the {name} side of {what}", default)
         for side, name, default in zip(bounds, ("lower", "upper"), (-np.inf, np.inf), strict=True)
@@ -35,6 +36,25 @@ def read_bounds(bounds: Any, form: Form, what: str = "bounds") -> tuple[Numbers,
             f"has lower {lower[k]} and upper {upper[k]}."
         )
     return lower, upper
+
+
+def _refuse_two_readings(bounds: Any, form: Form, what: str) -> None:
+    """SciPy lists a (low, high) for each axis. With two axes that looks like (lower, upper)."""
+    if len(form.columns) != 2 or not isinstance(bounds, list) or is_traced(bounds):
+        return
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in bounds):
+        return
+    (a, b), (c, d) = bounds
+
+    def below(low: Any, high: Any) -> bool:
+        return low is None or high is None or low < high
+
+    if below(a, b) and below(c, d) and (b != c or b is None):
+        raise ValueError(
+            f"{what}={bounds!r} looks like a (low, high) for each axis, but is read as (lower, "
+            f"upper). For the first, write the tuple {([a, c], [b, d])}; for the second, "
+            f"{([a, b], [c, d])}."
+        )
 
 
 def inside_bounds(points: Numbers, lower: Numbers, upper: Numbers) -> Numbers:

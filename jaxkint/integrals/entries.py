@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkint.inputs.domain import Domain, read_domain
-from jaxkint.inputs.integrand import read_values
+from jaxkint.inputs.integrand import map_over_points, read_values
 from jaxkint.inputs.rank import require_rows
-from jaxkint.inputs.sample import read_sample
+from jaxkint.inputs.sample import Sample, read_sample
 from jaxkint.inputs.table import read_tables
 from jaxkint.integrals import estimators
 from jaxkint.integrals.laws import is_law, read_law, target_of
@@ -22,13 +22,18 @@ from jaxkint.integrals.setup import Setup, check_method, read_setup
 from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.integrals.targets import Cloud
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.loops import careful_arithmetic
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.loops import careful_arithmetic, is_staged
+from jaxkint.numerics import Numbers, held, is_traced, namespace
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
+from jaxkint.sobol import uniform_points
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.base import Method
+
+# Where a function is also evaluated, to see whether the sample avoids a part of the box.
+_NEW_POINTS = 128
+_VOID_HINT = (Flag.UNREACHED, "if the empty part should not count, leave it out with region")
 
 
 @careful_arithmetic()
@@ -87,6 +92,7 @@ def integrate(
     if not isinstance(method, Surrogate):
         return Quadrature.of(setup)._estimate(values)
     mean, stderr, code = estimators.mean_by_model(setup, method, values, may_decay=True)
+    code |= _flag_missing_region(phi, values, setup.domain)
     if setup.region is not None:
         error = setup.region.error
         stderr = jax.tree.map(
@@ -94,7 +100,7 @@ def integrate(
         )
     volume = estimators.finite_volume(setup)
     value, stderr = jax.tree.map(lambda part: part * volume, (mean, stderr))
-    return report(setup.domain, value, stderr, code)
+    return report(setup.domain, value, stderr, code, _VOID_HINT)
 
 
 @careful_arithmetic()
@@ -170,6 +176,31 @@ def sample_target(domain: Domain, points: Numbers, what: str) -> Cloud:
     return cloud_of_sample(domain.frame.locate(points), inside)
 
 
+def _flag_missing_region(phi: Any, values: Any, domain: Domain) -> Numbers:
+    """A function that is zero or undefined at new points, and at no old one, hides a region."""
+    sides = domain.upper - domain.lower
+    if not callable(phi) or domain.region or not (is_traced(sides) or np.isfinite(sides).all()):
+        return np.int32(0)
+    points = held(domain.lower + uniform_points(len(sides), _NEW_POINTS) * sides)
+    new = map_over_points(
+        phi, Sample(points.astype(domain.sample.points.dtype), domain.sample.form), "phi"
+    )
+    new, old = (
+        abs(
+            namespace(tree).concatenate([a.reshape(len(a), -1) for a in jax.tree.leaves(tree)], 1)
+        ).sum(1)
+        for tree in (
+            held((new, values)) if is_staged((new, values)) else jax.device_get((new, values))
+        )
+    )
+    xp = namespace(new, old, domain.inside)
+    # Values that merely underflow have small neighbours among the old ones.
+    never = xp.where(domain.inside, old, np.inf).min() > 1e-6 * old.max()
+    # The old points would have met so large a share of the box.
+    expected = (~(new > 0)).mean() * domain.inside.sum()
+    return flag_if(never & (expected > 10) & xp.isfinite(sides).all(), Flag.UNREACHED)
+
+
 def _uniform_average(phi: Any, setup: Setup, method: Method) -> Estimate:
     domain = setup.domain
     sides = domain.upper - domain.lower
@@ -185,8 +216,9 @@ def _uniform_average(phi: Any, setup: Setup, method: Method) -> Estimate:
     else:
         value, stderr, code = _average_by_rule(Quadrature.of(setup).rule, values, domain)
     fault = flag_if(endless, Flag.BAD_BOUNDS)
+    code |= _flag_missing_region(phi, values, domain)
     value, stderr = jax.tree.map(lambda part: spoil_invalid(part, fault), (value, stderr))
-    return report(domain, value, stderr, code | fault)
+    return report(domain, value, stderr, code | fault, _VOID_HINT)
 
 
 def _average_over(phi: Any, domain: Domain, target: Any, method: Method) -> Estimate:

@@ -14,7 +14,8 @@ from jaxkint.integrals.laws import as_nodes
 from jaxkint.integrals.rules import rule_of_match, unreached_share
 from jaxkint.integrals.setup import Setup
 from jaxkint.integrals.surrogate.fit import Data
-from jaxkint.integrals.surrogate.method import Job, Surrogate, integrate_model
+from jaxkint.integrals.surrogate.method import Job, Surrogate
+from jaxkint.integrals.surrogate.outputs import integrate_outputs
 from jaxkint.integrals.targets import Box, Cloud, Product
 from jaxkint.loops import is_staged, stack
 from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
@@ -83,7 +84,7 @@ def mean_by_model(setup: Setup, method: Surrogate, values: Any, *, may_decay: bo
 
     def solve(columns: Numbers) -> Result:
         job = Job(data, columns, stack([target]), None, weigh, method.points, least)
-        return tuple(part[:, 0] for part in integrate_model(job))
+        return integrate_outputs(job)
 
     found = by_columns(solve, values, domain.code)
     setup.refuse_too_few(found[2])
@@ -138,7 +139,7 @@ def mean_over(
 
     def solve(data: Data, target: Product | Cloud, columns: Numbers) -> Result:
         job = Job(data, columns, stack([target]), None, weigh, rows, 0)
-        return tuple(part[:, 0] for part in integrate_model(job))
+        return integrate_outputs(job)
 
     d = len(domain.periodic)
     if d <= MAX_COLUMNS or isinstance(target, Product):

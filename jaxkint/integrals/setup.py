@@ -84,9 +84,9 @@ def read_setup(
 ) -> Setup:
     """Refuse bad input whose values are known, and turn the rest into flags."""
     check_method(method)
-    check_kernel(kernel)
     sample = read_sample(x)
     n, d = sample.points.shape
+    check_kernel(kernel, d)
     require_rows(n, d, max(method.min_points(d), d + 1))
     if d > MAX_DIMENSION or n > MAX_POINTS:
         raise ValueError(

@@ -124,7 +124,7 @@ class Status(eqx.Module):
         warnings.warn(str(self), AccuracyWarning, stacklevel=level)
 
 
-_OWN_FRAMES = ("jaxkint.", "equinox.")
+_OWN_FRAMES = ("jaxkint.", "equinox.", "contextlib")
 
 
 def flag_if(condition: Numbers, flag: Flag) -> Numbers:

@@ -27,6 +27,16 @@ def has_heavy_tail(ordered: Numbers) -> Numbers:
     return heavy[0] | heavy[1]
 
 
+def mean_excess_past_largest(ordered: Numbers) -> Numbers:
+    """For each sorted row: by how much, on average, a value that beats its largest would."""
+    xp, tail = namespace(ordered), ordered[:, -tail_size(ordered.shape[1]) - 1 :]
+    excesses = tail[:, 1:] - tail[:, :1]
+    # From a shape of 1 on there is no such mean.
+    shape = xp.clip(pareto_shape(excesses), 1e-3, 0.9)
+    scale = excesses[:, excesses.shape[1] // 2] * shape / (2**shape - 1)
+    return (scale + shape * excesses[:, -1]) / (1 - shape)
+
+
 def pareto_shape(excesses: Numbers) -> Numbers:
     """Zhang and Stephens's estimate for rows of sorted excesses; zero where most are tied."""
     xp, m = namespace(excesses), excesses.shape[1]

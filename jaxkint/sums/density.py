@@ -92,7 +92,7 @@ def _checked_sum(
     *,
     leave_out: bool,
 ) -> Array:
-    check_kernel(kernel)
+    check_kernel(kernel, sample.points.shape[1])
     scale = read_bandwidth(bandwidth, sample.form)
     n, m = len(sample.points), len(sample.points if at is None else at)
     dtype = working_dtype(*(a for a in (sample.points, at, weights) if a is not None))

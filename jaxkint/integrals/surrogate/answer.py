@@ -43,21 +43,30 @@ def answer(
     xp, is_open = namespace(values), fit.opened.any()
     y = safe_divide(values - fit.level, fit.scale) * data.used
     exact = integrate_exactly(fit, target)
-    variance, further = _variance(fit, data, exact), _further_variance(fit, data, y, target, exact)
+    variance = _variance(fit, data, exact)
     code = when(is_open, lambda _: checks.of_envelope(fit, data), flag_if(is_open, Flag(0)))
-    alone = Answer(exact.value, xp.sqrt(variance + further), code, _on_all_rows(fit, exact.weights))
+    alone = Answer(exact.value, xp.sqrt(variance), code, _on_all_rows(fit, exact.weights))
 
     def with_weights(alone: Answer) -> Answer:
         rule = weigh()
         found = when(is_open, lambda _: checks.share_found(fit, data, rule.weights), xp.ones(()))
         if len(y) > len(fit.rows):
-            joint = _with_other_rows(fit, data, y, rule, alone, variance, further, differentiated)
+            joint = _with_other_rows(fit, data, y, rule, alone, differentiated)
         else:
             # In a closed domain the fit has no bias to speak of, and the sum only adds noise.
-            joint = when(is_open, lambda a: _with_held_out(fit, rule.weights / xp.maximum(found, 1), a), alone)
+            joint = when(
+                is_open,
+                lambda a: _with_held_out(fit, rule.weights / xp.maximum(found, 1), a),
+                alone,
+            )
         plain = Answer(*rule.apply(y), rule.weights)
         # The flags of a rule depend on an offset, so in a closed domain only the model's count.
-        plain = plain._replace(code=xp.where(is_open, plain.code, rule.code))
+        code = xp.where(is_open, plain.code, rule.code)
+        # Where events are rare, the points that the weights favour may happen to show none.
+        noise = xp.exp(fit.process.settings.log_noise[:2]).sum() * (rule.weights @ rule.weights)
+        plain = plain._replace(
+            stderr=xp.maximum(plain.stderr, xp.sqrt(noise * ~is_open)), code=code
+        )
         blended = _blend(joint._replace(code=joint.code | rule.code), plain)
 
         def guess(_: Answer) -> Answer:
@@ -70,12 +79,18 @@ def answer(
     enough &= ~is_open & (len(y) == len(fit.rows)) & data.spans_domain
     found = when(~enough, with_weights, alone)
 
-    limit = xp.where(is_open, MAX_RELATIVE_ERROR * abs(found.weights) @ abs(y), _MAX_SHARE_OF_SPREAD)
-    code = found.code | flag_if(found.stderr > limit, Flag.IMPRECISE) | checks.of_values(fit, y)
+    code, excess = checks.of_values(fit, y)
+    probes = _probes(fit, data, y, target, exact) + [excess / fit.distinct.sum(), found.stderr]
+    stderr = xp.sqrt(squared_error([], xp.stack(probes)))
+    limit = xp.where(
+        is_open, MAX_RELATIVE_ERROR * abs(found.weights) @ abs(y), _MAX_SHARE_OF_SPREAD
+    )
+    code |= found.code | flag_if(stderr > limit, Flag.IMPRECISE)
+    code |= checks.of_voids(fit, data, y, target, stderr)
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
     value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
-    return Answer(value, fit.scale * found.stderr, code, weights)
+    return Answer(value, fit.scale * stderr, code, weights)
 
 
 def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
@@ -87,7 +102,7 @@ def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
     return xp.maximum(squared_error([moves], moves[:0]), exact.variance)
 
 
-def _further_variance(fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact) -> Numbers:
+def _probes(fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact) -> list[Numbers]:
     """The errors that no weights on the sample can correct."""
     xp, zero = namespace(y), 0 * exact.value
     past = when(fit.opened.any(), lambda _: checks.mass_past_the_sample(fit, data, y), zero)
@@ -96,7 +111,7 @@ def _further_variance(fit: Fit, data: Data, y: Numbers, target: Target, exact: E
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
         probes.append(xp.sqrt(local * (target.weights**2).sum()))
-    return squared_error([], xp.stack(probes))
+    return probes
 
 
 def _with_held_out(fit: Fit, weights: Numbers, alone: Answer) -> Answer:
@@ -116,8 +131,6 @@ def _with_other_rows(
     y: Numbers,
     rule: Rule,
     alone: Answer,
-    variance: Numbers,
-    further: Numbers,
     differentiated: bool,
 ) -> Answer:
     """Add the sum of the residuals where most rows were not fitted.
@@ -126,7 +139,7 @@ def _with_other_rows(
     """
     xp, fitted = namespace(y), fit.inputs.live.sum() / fit.distinct.sum()
     added, error, _ = rule.apply((y - fit.predict(data.points)) * data.used)
-    stderr = xp.sqrt(error**2 + fitted**2 * variance + further)
+    stderr = xp.hypot(error, fitted * alone.stderr)
     total = alone.weights
     if differentiated:
         pull = sum_covariances(fit, data.points[None], rule.weights[None])[0]
@@ -135,13 +148,15 @@ def _with_other_rows(
 
 
 def _blend(joint: Answer, plain: Answer) -> Answer:
-    """Mostly the one with the smaller error bar, and wholly the one that alone is unflagged.
+    """Mostly the one with the smaller error bar, or wholly one that alone is unflagged.
 
     The two share most of their error, so the shares go with the fourth power and not the square.
     """
     xp = namespace(joint, plain)
     share = xp.nan_to_num(1 / (1 + (plain.stderr / joint.stderr) ** 4))
-    share = xp.where((plain.code == 0) == (joint.code == 0), share, plain.code == 0)
+    agree = abs(plain.value - joint.value) < 2 * plain.stderr
+    share = xp.where((plain.code == 0) & (joint.code != 0) & agree, 1, share)
+    share = xp.where((plain.code != 0) & (joint.code == 0), 0, share)
     joint = choose(xp.isfinite(joint.stderr + joint.value), joint, plain)
     value, stderr, _, weights = (a + share * (b - a) for a, b in zip(joint, plain, strict=True))
     return Answer(value, stderr, xp.where(share > 0.5, plain.code, joint.code), weights)

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkint.integrals.targets import Box, Product, line_rule, nodes_per_axis
-from jaxkint.loops import choose
+from jaxkint.loops import choose, in_chunks
 from jaxkint.numerics import Numbers, namespace
 
 # In t: where the rules on open axes end, and where far points are held, clear of overflow.
 _LAST_NODE, FURTHEST = 10.0, 30.0
 # The share of the points at each end that may be outliers.
 _TRIMMED = 0.005
+_ROWS_AT_ONCE = 16384
 
 
 class Shape(NamedTuple):
@@ -64,6 +65,12 @@ class Chart(NamedTuple):
             return logs
         return logs + namespace(t).einsum(
             "nkj,kj->nk", self.shape.terms(t), self.shape.coefficients
+        )
+
+    def log_envelope_at(self, points: Numbers) -> Numbers:
+        """The whole of it, for rows in the sample's frame."""
+        return in_chunks(
+            lambda some: self.log_envelope(self.place(some)).sum(1), _ROWS_AT_ONCE, points
         )
 
     def rule(self, target: Box | Product) -> Product:

@@ -6,15 +6,18 @@ import numpy as np
 
 from jaxkint.integrals.surrogate.chart import extent, is_finite
 from jaxkint.integrals.surrogate.fit import Data, Fit
+from jaxkint.integrals.targets import Cloud, Target
 from jaxkint.loops import take, when
 from jaxkint.numerics import Numbers, namespace, safe_divide
 from jaxkint.results.status import Flag, flag_if
-from jaxkint.results.tails import has_heavy_tail
+from jaxkint.results.tails import has_heavy_tail, mean_excess_past_largest
+from jaxkint.sobol import uniform_points
+from jaxkint.weights.base import UNREACHED_GAP
 
 # With fewer events than this, their number says little about its own error.
 _MIN_EVENTS = 8
-# The largest values are unforeseen when their held-out residuals hold this share of their squares.
-_UNFORESEEN = 0.05
+# The largest values are unforeseen when their held-out residuals are this share of them.
+_UNFORESEEN, _UNFORESEEN_PEAK = 0.02, 0.2
 # The effective points that an envelope needs for each axis.
 _MIN_POINTS_PER_AXIS = 10
 _MAX_MASS_OUT_OF_REACH = 0.02
@@ -22,6 +25,10 @@ _MAX_MASS_OUT_OF_REACH = 0.02
 _SLOWEST_DECAY = 0.25
 # The share of a random design's squared imbalance that a Latin or Sobol design stays under.
 _EVEN = 0.02
+# A node is in a void when the empty ball round it has this many times the volume that holds the
+# nearest point's nearest neighbours. In more dimensions all distances are alike.
+_VOID_RATIO, _NEIGHBOURS, _MAX_VOID_DIMENSION = 4.0, 8, 4
+_VOID_NODES, _MAX_VOID_SHARE = 256, 0.01
 
 
 def is_even(fit: Fit, data: Data) -> Numbers:
@@ -33,17 +40,67 @@ def is_even(fit: Fit, data: Data) -> Numbers:
     return count * (means**2).mean() < _EVEN
 
 
-def of_values(fit: Fit, y: Numbers) -> Numbers:
-    """A few values that dwarf the rest, and that the model cannot foresee, leave no error bar."""
+def of_values(fit: Fit, y: Numbers) -> tuple[Numbers, Numbers]:
+    """The flags; and how far values that no point found may exceed the largest one that did.
+
+    Both need large values that the model cannot foresee, as at a singularity.
+    """
     xp, live, fitted = namespace(y), fit.inputs.live, y[fit.rows]
     typical = xp.sort(xp.where(live, fitted, np.inf))[live.sum() // 2]
     sizes, deviations = abs(fitted - typical) * live, xp.where(fit.distinct, y - typical, 0)
     largest, missed = take((sizes, fit.held_out), xp.argsort(-sizes)[:3])
-    unforeseen = missed @ missed > _UNFORESEEN * largest @ largest
-    heavy = when(unforeseen, lambda _: has_heavy_tail(xp.sort(deviations)[None])[0], unforeseen)
+    surprise = xp.sqrt(safe_divide(missed @ missed, largest @ largest))
+    is_open = fit.opened.any()
+
+    def tails(_: tuple) -> tuple[Numbers, Numbers]:
+        excess = mean_excess_past_largest(xp.sort(abs(deviations))[None])[0]
+        return has_heavy_tail(xp.sort(deviations)[None])[0], excess * ~is_open
+
+    # Under an envelope, a few large values are the rule.
+    unforeseen = surprise > xp.where(is_open, _UNFORESEEN_PEAK, _UNFORESEEN)
+    heavy, excess = when(unforeseen, tails, (unforeseen, 0 * surprise))
     events = (deviations != 0).sum()
-    code = flag_if(heavy, Flag.HEAVY_TAIL) | flag_if((fit.scale == 0) & (fit.level == 0), Flag.UNSEEN)
-    return code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE)
+    code = flag_if(heavy, Flag.HEAVY_TAIL) | flag_if(
+        (fit.scale == 0) & (fit.level == 0), Flag.UNSEEN
+    )
+    return code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE), excess
+
+
+def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:
+    """Flag an answer that rests on the model's guess in a hole, which no residual can test.
+
+    Groups are exempt: leaving one out makes a hole like those between them.
+    """
+    xp, (m, d), live = namespace(y), fit.inputs.t.shape, fit.inputs.live
+    if not data.spans_domain or d > _MAX_VOID_DIMENSION:
+        return np.int32(0)
+
+    def check(_: Numbers) -> Numbers:
+        if isinstance(target, Cloud):
+            nodes = target.nodes[0, :_VOID_NODES]
+        else:
+            nodes = data.box.lower + uniform_points(d, _VOID_NODES) * (
+                data.box.upper - data.box.lower
+            )
+
+        def distances(t: Numbers) -> Numbers:
+            others = xp.where(live, (fit.inputs.t**2).sum(1), np.inf)
+            return (t * t).sum(1, keepdims=True) + others - 2 * t @ fit.inputs.t.T
+
+        table = distances(fit.process.chart.place(nodes))
+        nearest = ((table == table.min(1, keepdims=True)) * np.arange(m)).max(1)
+        spacing = xp.partition(distances(fit.inputs.t[nearest]), _NEIGHBOURS, axis=1)[
+            :, _NEIGHBOURS
+        ]
+        void = table.min(1) > _VOID_RATIO ** (2 / d) * spacing
+
+        def guessed(_: Numbers) -> Numbers:
+            return (abs(fit.predict(nodes) - y[fit.rows[nearest]]) * void).mean()
+
+        guess = when(void.mean() > _MAX_VOID_SHARE, guessed, xp.zeros(()))
+        return flag_if(guess > xp.maximum(stderr, 1e-3), Flag.UNREACHED)
+
+    return when(~fit.opened.any() & (data.groups < 0).all(), check, flag_if(live[0], Flag(0)))
 
 
 def of_envelope(fit: Fit, data: Data) -> Numbers:
@@ -56,7 +113,11 @@ def of_envelope(fit: Fit, data: Data) -> Numbers:
     nodes, weights, _ = chart.rule(data.box)
     weights = weights * xp.exp(chart.log_envelope(nodes))
     lower, upper = extent(chart.place(data.points), data.used)
-    past = (weights * ((nodes < lower) | (nodes > upper))).sum(0) / weights.sum(0)
+    gap = UNREACHED_GAP * (upper - lower)
+    beyond = (nodes < lower) & (nodes[0] < lower - gap) | (nodes > upper) & (
+        nodes[-1] > upper + gap
+    )
+    past = (weights * beyond).sum(0) / weights.sum(0)
     edge = (past * fit.opened).max() > _MAX_MASS_OUT_OF_REACH
     return flag_if(sparse, Flag.SPARSE) | flag_if(edge, Flag.EDGE)
 
@@ -72,7 +133,7 @@ def share_found(fit: Fit, data: Data, weights: Numbers) -> Numbers:
     """The sum of the envelope under `weights`, over its integral."""
     xp, chart = namespace(weights), fit.process.chart
     nodes, lengths, _ = chart.rule(data.box)
-    found = weights @ xp.exp(chart.log_envelope(chart.place(data.points)).sum(1))
+    found = weights @ xp.exp(chart.log_envelope_at(data.points))
     return found / (lengths * xp.exp(chart.log_envelope(nodes))).sum(0).prod()
 
 
@@ -80,7 +141,7 @@ def mass_past_the_sample(fit: Fit, data: Data, y: Numbers) -> Numbers:
     """What a power law adds that continues the outermost values' excess over the envelope."""
     xp, chart, (n, d) = namespace(y), fit.process.chart, data.points.shape
     t = chart.place(data.points)
-    envelope = xp.exp(chart.log_envelope(t).sum(1)) * data.used
+    envelope = xp.exp(chart.log_envelope_at(data.points)) * data.used
     excess = y * xp.sign(y.sum()) - envelope * abs(y).sum() / envelope.sum()
     radius = xp.sqrt((t**2 * fit.opened).sum(1)) * fit.distinct
     count = max(math.isqrt(n) // 2, 4)

@@ -118,14 +118,16 @@ def _shape(chart: Chart, points: Numbers, sizes: Numbers, shares: Numbers, box: 
     misfit = (gram[-1, -1] - gram[-1, :-1] @ found) / _spare(len(found), shares) ** 2
     shape = shape._replace(coefficients=found.reshape(none.coefficients.shape))
 
-    # Past the last knots the data no longer say whether the tails bend, or go straight on.
+    # Past the last knots the data no longer say whether the tails bend, or fall as a power.
     shaped = chart._replace(shape=shape)
     nodes, weights, _ = shaped.rule(box)
     inner = nodes.clip(shape.knots[:, 0], shape.knots[:, -1])
     back = inner - 1e-4 * xp.sign(nodes - inner)
     bent, edge, before = (shaped.log_envelope(at) for at in (nodes, inner, back))
-    straight = edge + (edge - before) / 1e-4 * abs(nodes - inner)
-    masses = [(weights * xp.exp(logs)).sum(0) for logs in (bent, straight)]
+    power = edge + (edge - before) / 1e-4 * abs(inner) * xp.log1p(
+        abs(safe_divide(nodes - inner, inner))
+    )
+    masses = [(weights * xp.exp(logs)).sum(0) for logs in (bent, power)]
     in_question = abs(masses[1] / masses[0] - 1).sum()
     kept = (misfit < _GAIN_TO_SHAPE * gram[-1, -1]) & (in_question < _MAX_IN_QUESTION)
     return choose(kept, shape._replace(in_question=in_question), none)

@@ -35,7 +35,9 @@ def integrate_exactly(fit: Fit, target: Target) -> Exact:
     if isinstance(target, Cloud):
         each_set = sum_covariances(fit, target.nodes, target.weights)
         integrals, values = each_set.sum(0), each_set @ fit.alpha
-        misplaced = xp.zeros(()) if target.is_sample else values.std(ddof=1) * math.sqrt(len(values))
+        misplaced = (
+            xp.zeros(()) if target.is_sample else values.std(ddof=1) * math.sqrt(len(values))
+        )
         # All pairs of nodes would cost too much, and one set shows the same gaps.
         first, weights = (part[0] / target.weights[0].sum() for part in (each_set, target.weights))
         nodes = process.inputs(target.nodes[0], weights != 0)

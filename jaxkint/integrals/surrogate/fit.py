@@ -26,14 +26,14 @@ from jaxkint.integrals.surrogate.process import Inputs, Process
 from jaxkint.integrals.surrogate.product import multiplied_if_better
 from jaxkint.integrals.surrogate.trend import additive_trend
 from jaxkint.integrals.targets import Box
-from jaxkint.linalg import inverse_root
-from jaxkint.loops import in_chunks, one_blas_thread, take, when
+from jaxkint.linalg import inverse_from_root, inverse_root
+from jaxkint.loops import in_chunks, iterate, take, when
 from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide
 from jaxkint.weights.base import UNREACHED_GAP
 
 # The points and the most steps of each stage of the search. Each stage costs about as much as
 # the last, and starts where that one ended.
-_STAGES = ((128, 10), (256, 5), (512, 4))
+_STAGES = ((128, 9), (256, 4), (512, 4))
 # Tables of covariates are wide and noisy, so their settings need more rows.
 _TABLE_STAGE = (1024, 3)
 # Enough rows for the few coefficients of the envelope, and of the product.
@@ -115,36 +115,23 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
 
     some = xp.argsort(waits)[:_ENVELOPE_ROWS]
     chart = _chart(data, some, distinct[some], abs(centred[some]), opened)
-    log_envelope = chart.log_envelope(chart.place(data.points)).sum(1)
+    log_envelope = chart.log_envelope_at(data.points)
     # The values are then of the size of the envelope.
     scale = xp.sqrt(centred @ centred / (xp.exp(2 * log_envelope) @ distinct))
-    y = safe_divide(centred, scale)
     # Under an envelope, the points near its peak say the most.
     rows = xp.argsort(waits - log_envelope / 2)[:most_rows]
-    points, live, groups, y = take((data.points, distinct, data.groups, y), rows)
+    points, live, groups = take((data.points, distinct, data.groups), rows)
+    y = safe_divide(centred[rows], scale)
 
-    with one_blas_thread():
-        process = _first_process(data, chart, points, live, y, closed)
-        inputs = process.inputs(points, live)
-        process = best_start(process, *take((inputs, y, groups), slice(_STAGES[0][0])))
-        stages = _STAGES + (_TABLE_STAGE,) * (not data.spans_domain and len(data.periodic) > 3)
-        stages = stages[: 1 + sum(size < len(y) for size, _ in stages)]
-        for size, steps in stages:
-            stage = take((inputs, y, groups), slice(size))
-            process, misfit = most_likely(process, *stage, steps, len(y))
-        process = when(misfit > _ROUGH, lambda p: smoother_if_better(p, *stage, misfit), process)
-
-    def factor(jitter: float) -> Numbers:
-        covariance = with_noise(process, inputs, process.covariance(inputs), groups)
-        return inverse_root(add_diagonal(covariance, jitter * xp.diag(covariance)))
-
-    root = factor(0)
-    root = when(xp.isnan(root[-1, -1]), lambda _: factor(_JITTER), root)
+    process = _first_process(data, chart, points, live, y, closed)
+    inputs = process.inputs(points, live)
+    process = _with_settings(process, inputs, y, groups, is_table=not data.spans_domain)
+    root = _factor(process, inputs, groups)
     alpha = root.T @ (root @ y)
     held_out = alpha / xp.einsum("ij,ij->j", root, root)
 
     def without_groups(_: Numbers) -> Numbers:
-        inverse = root.T @ root
+        inverse = inverse_from_root(root)
         inverse *= same_group(groups, live) | xp.eye(len(live), dtype=bool)
         blocks = inverse_root(add_diagonal(inverse, 1e-13 * xp.diag(inverse)))
         return blocks.T @ (blocks @ alpha)
@@ -153,6 +140,30 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     return Fit(
         process, level, scale, opened, distinct, rows, inputs, root, alpha, held_out, by_group
     )
+
+
+def _with_settings(
+    process: Process, inputs: Inputs, y: Numbers, groups: Numbers, *, is_table: bool
+) -> Process:
+    stages = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
+    process = best_start(process, *take((inputs, y, groups), slice(stages[0][0])))
+    for size, steps in stages[: 1 + sum(size < len(y) for size, _ in stages)]:
+        stage = take((inputs, y, groups), slice(size))
+        process, misfit = most_likely(process, *stage, steps, len(y))
+    return when(misfit > _ROUGH, lambda found: smoother_if_better(found, *stage, misfit), process)
+
+
+def _factor(process: Process, inputs: Inputs, groups: Numbers) -> Numbers:
+    xp = namespace(inputs)
+
+    def attempt(count: Numbers, root: Numbers) -> Numbers:
+        def with_jitter(_: Numbers) -> Numbers:
+            covariance = with_noise(process, inputs, process.covariance(inputs), groups)
+            return inverse_root(add_diagonal(covariance, count * _JITTER * xp.diag(covariance)))
+
+        return when(xp.isnan(root[-1, -1]), with_jitter, root)
+
+    return iterate(2, attempt, xp.broadcast_to(xp.full((), np.nan), (len(groups), len(groups))))
 
 
 def _distinct_rows(data: Data, values: Numbers) -> tuple[Numbers, Numbers]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkint.integrals.surrogate.process import Inputs, Process, Settings, correlations
 from jaxkint.integrals.targets import nodes_per_axis
-from jaxkint.linalg import inverse_root, solve
+from jaxkint.linalg import inverse_from_root, inverse_root, solve
 from jaxkint.loops import choose, each, iterate, when
 from jaxkint.numerics import Numbers, first_largest, namespace, safe_divide
 
@@ -96,7 +96,7 @@ def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> 
     covariance += wide
     covariance += narrow
     root = inverse_root(with_noise(process, inputs, covariance, groups))
-    inverse = root.T @ root
+    inverse = inverse_from_root(root)
     alpha = root.T @ (root @ y)
 
     # Moving z by e changes the covariance by -steep * (z - z')(e - e').
@@ -137,7 +137,10 @@ def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> 
     moves, traces = (xp.concatenate(part, axis=-1) for part in zip(*effects, strict=True))
     whitened = root @ moves
     deviance = xp.nan_to_num(y @ alpha - 2 * xp.log(xp.diag(root)).sum(), nan=np.inf)
-    gradient, misfit = traces - alpha @ moves, safe_divide(((alpha / xp.diag(inverse)) ** 2).sum(), y @ y)
+    gradient, misfit = (
+        traces - alpha @ moves,
+        safe_divide(((alpha / xp.diag(inverse)) ** 2).sum(), y @ y),
+    )
     return _Point(xp.concatenate(settings), deviance, gradient, whitened.T @ whitened, misfit)
 
 
@@ -195,12 +198,18 @@ def most_likely(
         damping = xp.where(gain > 0, xp.maximum(damping / 2, 1), 5 * damping)
         return choose(gain > 0, there, here), xp.where(abs(gain) < _CONVERGED, np.inf, damping)
 
-    start = _evaluate(process, inputs, y, groups), xp.ones(())
-    found = iterate(steps, lambda _, state: when(state[1] < _MAX_DAMPING, step, state), start)
+    # With no gradient the first step stays put, so that only one place evaluates and compiles.
+    vector = xp.concatenate(process.settings)
+    start = _Point(vector, xp.full((), np.inf), 0 * vector, xp.diag(0 * vector), xp.ones(()))
+    found = iterate(
+        steps + 1, lambda _, s: when(s[1] < _MAX_DAMPING, step, s), (start, xp.ones(()))
+    )
     return with_settings(found[0].vector), found[0].misfit
 
 
-def smoother_if_better(process: Process, inputs: Inputs, y: Numbers, groups: Numbers, misfit: Numbers) -> Process:
+def smoother_if_better(
+    process: Process, inputs: Inputs, y: Numbers, groups: Numbers, misfit: Numbers
+) -> Process:
     """The process with more noise, if that predicts held-out points better.
 
     At a jump the likelihood prefers to pass through every point, and the fit then rings.

@@ -16,7 +16,7 @@ from jaxkint.integrals.surrogate.exact import model_mean
 from jaxkint.integrals.surrogate.fit import Data, fit_values
 from jaxkint.integrals.targets import Target
 from jaxkint.kernels import Kernel
-from jaxkint.loops import careful_arithmetic, each, is_staged
+from jaxkint.loops import careful_arithmetic, each, is_staged, one_blas_thread
 from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
@@ -148,7 +148,7 @@ def _in_double(function: Callable[..., Any], *args: Any, compiled: bool = False)
     """``function(*args)`` in float64, whatever JAX is set to: in NumPy if the values are known."""
     arrays, rest = eqx.partition(args, eqx.is_array)
     if not (compiled or is_staged(arrays)):
-        with careful_arithmetic():
+        with careful_arithmetic(), one_blas_thread():
             return function(*eqx.combine(_widen(jax.device_get(arrays)), rest))
     dtype = jax.dtypes.canonicalize_dtype(float)
 

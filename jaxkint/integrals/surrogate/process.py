@@ -140,9 +140,7 @@ class Process(NamedTuple):
     def integrals(self, inputs: Inputs, rule: Product) -> tuple[Numbers, Numbers]:
         """The integral of each row's covariance under `rule`; and the variance of the integral."""
         xp, means = namespace(self, inputs, rule), self.trend.means(self.chart, rule)
-        weights = rule.weights * xp.exp(
-            self.settings.power * self.chart.log_envelope(rule.nodes)
-        )
+        weights = rule.weights * xp.exp(self.settings.power * self.chart.log_envelope(rule.nodes))
 
         def one_axis(z: Numbers, nodes: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
             def rows(some: Numbers) -> Numbers:

@@ -37,7 +37,10 @@ def multiplied_if_better(
     """
     xp, shape = namespace(y), trend.coefficients.shape
     envelope, polynomials = xp.exp(chart.log_envelope(t)), trend.polynomials(t)
-    higher, is_held_out = envelope[..., None] * polynomials, np.arange(len(y)) % _HELD_OUT_ONE_IN == 0
+    higher, is_held_out = (
+        envelope[..., None] * polynomials,
+        np.arange(len(y)) % _HELD_OUT_ONE_IN == 0,
+    )
     # Errors shrink with the envelope, so the outer points say more than their size suggests.
     evening = live / xp.sqrt(envelope.prod(1) + 1e-4)
     weights, rows = evening * ~is_held_out, (live & ~is_held_out).sum()

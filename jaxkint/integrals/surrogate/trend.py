@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from jaxkint.integrals.surrogate.chart import Chart
 from jaxkint.integrals.targets import Box, Product
-from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.loops import scan
+from jaxkint.numerics import Numbers, namespace
 
 _MAX_DEGREE = 12
 _MAX_FEATURES = 160
@@ -19,25 +20,24 @@ _EXTRAPOLATED_DEGREE = 2
 class Trend(NamedTuple):
     """Orthonormal polynomials for each axis, by their recurrence, and the coefficients c."""
 
-    centres: Numbers  # (degree, d)
-    norms: Numbers  # (degree, d)
+    recurrence: Numbers  # (degree, 3, d)
     reach: Box  # past which the higher degrees are constant
     coefficients: Numbers  # (d, degree)
     has_constant: Numbers  # false on an open domain, where a constant has no integral
 
     def polynomials(self, t: Numbers) -> Numbers:
         """Shape ``(n, d, degree)``, from the first degree on."""
-        xp, degree = namespace(self, t), len(self.centres)
+        xp = namespace(t)
 
-        def run(t: Numbers, count: int) -> list[Numbers]:
-            table, back = [0 * t, 1 + 0 * t], 0
-            for centre, norm in zip(self.centres[:count], self.norms[:count], strict=True):
-                raised = (t - centre) * table[-1] - back * table[-2]
-                table, back = [*table, raised * safe_divide(1, norm)], norm
-            return table[2:]
+        def raise_degree(state: tuple, step: Numbers) -> tuple[tuple, Numbers]:
+            (previous, current), (centre, back, inverse_norm) = state, step
+            raised = ((both - centre) * current - back * previous) * inverse_norm
+            return (current, raised), raised
 
-        low = run(t, min(_EXTRAPOLATED_DEGREE, degree))
-        return xp.stack(low + run(t.clip(*self.reach), degree)[len(low) :], axis=-1)
+        both = xp.stack([t, t.clip(*self.reach)])
+        table = scan(raise_degree, (0 * both, 1 + 0 * both), self.recurrence)
+        table = xp.concatenate([table[:_EXTRAPOLATED_DEGREE, 0], table[_EXTRAPOLATED_DEGREE:, 1]])
+        return xp.moveaxis(table, 0, -1)
 
     def features(self, chart: Chart, t: Numbers) -> Numbers:
         """Shape ``(n, d * degree + 2)``."""
@@ -66,16 +66,15 @@ def additive_trend(nodes: Numbers, weights: Numbers, reach: Box, n: int, closed:
     xp, d = namespace(nodes, weights), nodes.shape[1]
     degree = max(min(_MAX_DEGREE, _MAX_FEATURES // d, n // (2 * d)), _EXTRAPOLATED_DEGREE)
     weights = weights / weights.sum(0)
-    previous, current, norm, found = 0 * nodes, 1 + 0 * nodes, 0, []
-    for _ in range(degree):
+
+    def raise_degree(state: tuple, _: Numbers) -> tuple[tuple, Numbers]:
+        previous, current, back = state
         centre = (weights * nodes * current**2).sum(0)
-        raised = (nodes - centre) * current - norm * previous
+        raised = (nodes - centre) * current - back * previous
         norm = xp.sqrt((weights * raised**2).sum(0))
         # A column of few levels has no polynomials past that many.
-        norm = xp.where(norm > 1e-6, norm, 0)
-        previous, current = current, raised * safe_divide(1, norm)
-        found.append(xp.stack([centre, norm]))
-    centres, norms = xp.stack(found, axis=1)
-    return Trend(centres, norms, reach, xp.zeros((d, degree)), closed)
+        inverse = (norm > 1e-6) / xp.maximum(norm, 1e-6)
+        return (current, raised * inverse, norm), xp.stack([centre, back, inverse])
 
-
+    recurrence = scan(raise_degree, (0 * nodes, 1 + 0 * nodes, xp.zeros(d)), xp.arange(degree))
+    return Trend(recurrence, reach, xp.zeros((d, degree)), closed)
