@@ -65,9 +65,10 @@ def sine_on_the_cube(replicates):
     for d, published in CONTROL_NEIGHBORS.items():
         draws = np.random.default_rng(d).random((replicates, 1129, d))
         errors = [
-            jk.integrate(np.sin(np.pi * (2 * x.mean(1) - 1)), x, bounds=(0, 1)).value for x in draws
+            jk.quadrature(x, bounds=(0, 1)).integrate(np.sin(np.pi * (2 * x.mean(1) - 1))).value
+            for x in draws
         ]
-        rows.append({"d": d, "jaxkint": rmse(errors), "control neighbors": published})
+        rows.append({"d": d, "Balanced": rmse(errors), "control neighbors": published})
     show("RMSE for the sine on the cube, n = 1,129", rows)
 
 
@@ -75,11 +76,14 @@ def against_rivals(replicates):
     def ours(values, x, bounds):
         return jk.integrate(values, x, bounds=bounds).value
 
+    def weights(values, x, bounds):
+        return jk.integrate(values, x, bounds=bounds, method=jk.Balanced()).value
+
     rows = []
     for d in (1, 2, 3):
         for problem in problems(d).values():
             cases = list(samples(problem, replicates))
-            for name, rule in {"jaxkint": ours, **RIVALS}.items():
+            for name, rule in {"Surrogate": ours, "Balanced": weights, **RIVALS}.items():
                 runs = [
                     timed(rule, v[inside], x[inside], problem.bounds) for x, v, inside, _ in cases
                 ]

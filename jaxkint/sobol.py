@@ -13,7 +13,7 @@ from jaxkint.numerics import Numbers, namespace
 _BITS = 23
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def _lattice(d: int, power: int) -> np.ndarray:
     from scipy.stats import qmc
 
@@ -21,17 +21,23 @@ def _lattice(d: int, power: int) -> np.ndarray:
     return np.ascontiguousarray((points.T * 2**_BITS).astype(np.uint32))
 
 
-def uniform_points(d: int, size: int) -> np.ndarray:
-    """Shape ``(size, d)``: scrambled Sobol points in the unit cube."""
-    return (_lattice(d, (size - 1).bit_length())[:, :size].T + 0.5) / 2**_BITS
-
-
-def normal_points(d: int, size: int, seed: Numbers) -> Numbers:
+def _shifted(d: int, size: int, seed: Numbers) -> Numbers:
     """Shape ``(d, size)``: scrambled Sobol points under the digital shift that `seed` names."""
     shift = scramble(scramble(seed[None]) + np.arange(d, dtype=np.uint32)[:, None]) >> 32 - _BITS
     digits = _lattice(d, max(size - 1, 1).bit_length())[:, :size] ^ shift
+    return (digits.astype(np.float32) + 0.5) / 2**_BITS
+
+
+def uniform_points(d: int, size: int, sets: int = 1) -> np.ndarray:
+    """Shape ``(size, d)``: always the same points in the unit cube, one set after another."""
+    parts = [_shifted(d, size // sets, seed) for seed in np.arange(sets, dtype=np.uint32)]
+    return np.concatenate(parts, axis=1).T.astype(float, order="C")
+
+
+def normal_points(d: int, size: int, seed: Numbers) -> Numbers:
+    """Shape ``(d, size)``: one set of normal points."""
     inverse = special.ndtri if namespace(seed) is np else jax.scipy.special.ndtri
-    return inverse((digits.astype(np.float32) + 0.5) / 2**_BITS)
+    return inverse(_shifted(d, size, seed))
 
 
 def seeds(entropy: Numbers, shape: tuple[int, ...]) -> Numbers:

@@ -1,3 +1,5 @@
+import functools
+
 import dense
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from sklearn.datasets import load_breast_cancer
 import jaxkint as jk
 
 N = 1000
+integrate = functools.partial(jk.integrate, method=jk.Balanced())
 
 
 def bump(point):
@@ -34,8 +37,11 @@ DESIGNS = {
 
 @pytest.mark.parametrize("design", DESIGNS)
 @pytest.mark.parametrize(("d", "most"), [(1, 2e-4), (2, 2e-3)])
-def test_accurate_with_honest_intervals(design, d, most, rng):
-    results = [jk.integrate(bump, DESIGNS[design](rng, d)) for _ in range(20)]
+@pytest.mark.parametrize(
+    "integrate", [integrate, pytest.param(jk.integrate, marks=pytest.mark.slow)]
+)
+def test_accurate_with_honest_intervals(design, d, most, integrate, rng):
+    results = [integrate(bump, DESIGNS[design](rng, d)) for _ in range(20)]
     rmse = np.sqrt(np.mean([(r.value - 1) ** 2 for r in results]))
     assert rmse < most  # importance sampling: 2e-2 and 4e-2
     assert np.mean([covers(r, 1) for r in results]) >= 0.9
@@ -45,13 +51,16 @@ def test_accurate_with_honest_intervals(design, d, most, rng):
 @pytest.mark.parametrize(("d", "most"), [(2, 1e-5), (3, 1e-4)])
 def test_sine_on_the_cube(d, most, rng):
     for x in rng.random((5, N, d)):
-        assert abs(jk.integrate(np.sin(np.pi * (2 * x.mean(1) - 1)), x, bounds=(0, 1)).value) < most
+        assert abs(integrate(np.sin(np.pi * (2 * x.mean(1) - 1)), x, bounds=(0, 1)).value) < most
 
 
-def test_noise_in_the_values_is_in_the_error_bar(rng):
+@pytest.mark.parametrize(
+    "integrate", [integrate, pytest.param(jk.integrate, marks=pytest.mark.slow)]
+)
+def test_noise_in_the_values_is_in_the_error_bar(integrate, rng):
     for digits in (2, 9):
         samples = rng.random((60, N)).round(digits)
-        results = [jk.integrate(x + rng.normal(size=N), x, bounds=(0, 1)) for x in samples]
+        results = [integrate(x + rng.normal(size=N), x, bounds=(0, 1)) for x in samples]
         assert np.mean([covers(r, 0.5) for r in results]) >= 0.9
         assert np.std([r.value for r in results]) < 1.6 / np.sqrt(N)
 
@@ -68,7 +77,7 @@ def test_half_line_and_points_outside_it(rng):
 
 @pytest.mark.parametrize("name", ["gaussian4", "epanechnikov", "rectangular", "radial"])
 def test_other_kernels(name, rng):
-    result = jk.integrate(bump, rng.normal(size=(N, 2)), kernel=dense.KERNELS[name][0])
+    result = integrate(bump, rng.normal(size=(N, 2)), kernel=dense.KERNELS[name][0])
     assert result.value == close(1, abs=0.01)
     assert covers(result, 1)
 
@@ -83,12 +92,12 @@ def test_a_given_bandwidth_is_balanced_even_as_a_matrix_against_a_corner(rng):
 def test_order_and_units_do_not_matter(rng, double):
     x = rng.normal(size=(N, 2)) @ [[1, 0.5], [0, 1]]
     values = np.asarray(jax.vmap(bump)(x))
-    base, order = jk.integrate(values, x), np.argsort(values)
+    base, order = integrate(values, x), np.argsort(values)
     for other, factor in [
-        (jk.integrate(values[order], x[order]), 1),
-        (jk.integrate(values, x[:, ::-1]), 1),
-        (jk.integrate(values, x * [3e-9, 7e4] + [0, 1e6]), 21e-5),
-        (jk.integrate(np.tile(values, 2), np.tile(x, (2, 1))), 1),
+        (integrate(values[order], x[order]), 1),
+        (integrate(values, x[:, ::-1]), 1),
+        (integrate(values, x * [3e-9, 7e4] + [0, 1e6]), 21e-5),
+        (integrate(np.tile(values, 2), np.tile(x, (2, 1))), 1),
     ]:
         assert other.value == close(factor * base.value, rel=1e-9)
         assert other.stderr == close(factor * base.stderr, rel=1e-5)
@@ -104,35 +113,38 @@ def test_one_rule_serves_arrays_pytrees_and_complex_values(rng):
     assert rule.weights @ x == close(rule.integrate(x).value, rel=1e-5)
 
 
+@pytest.mark.parametrize("integrate", [integrate, jk.integrate])
 @pytest.mark.parametrize(
     "phi", [lambda t: 1.0, lambda t: 1 / (1 + t**2), lambda t: jnp.exp(-(t**2) / 8)]
 )
-def test_mass_beyond_the_sample_is_flagged_with_one_warning(phi, rng):
+def test_mass_beyond_the_sample_is_flagged_with_one_warning(phi, integrate, rng):
     with pytest.warns(jk.AccuracyWarning, match="edge") as caught:
-        assert not jk.integrate(phi, rng.normal(size=N)).ok
+        assert not integrate(phi, rng.normal(size=N)).ok
     assert [w.filename for w in caught] == [__file__]
 
 
-def test_an_integrand_that_no_point_sees_is_flagged(rng):
+@pytest.mark.parametrize("integrate", [integrate, jk.integrate])
+def test_an_integrand_that_no_point_sees_is_flagged(integrate, rng):
     with pytest.warns(jk.AccuracyWarning, match="UNSEEN"):
-        jk.integrate(lambda t: t > 9, rng.normal(size=N))
+        integrate(lambda t: t > 9, rng.normal(size=N))
 
 
 @pytest.mark.parametrize("d", [12, 60])
-def test_too_many_dimensions_are_flagged_quoting_n_and_d(d, rng):
+@pytest.mark.parametrize("integrate", [integrate, jk.integrate])
+def test_too_many_dimensions_are_flagged_quoting_n_and_d(d, integrate, rng):
     with pytest.warns(jk.AccuracyWarning, match=f"n = 200, d = {d}"):
-        jk.integrate(lambda p: jnp.exp(-p @ p / 2), rng.normal(size=(200, d)))
+        integrate(lambda p: jnp.exp(-p @ p / 2), rng.normal(size=(200, d)))
 
 
 def test_vmap_spoils_only_the_bad_elements(rng):
     x = rng.normal(size=(4, N, 2)).astype(np.float32)
     x[1, 5, 0], x[2, :, 1] = np.nan, 3 * x[2, :, 0]
-    results = jax.jit(jax.vmap(lambda x: jk.integrate(bump, x)))(x)
+    results = jax.jit(jax.vmap(lambda x: integrate(bump, x)))(x)
     assert results.ok.tolist() == [True, False, False, True]
     assert np.isnan(results.value[1:3]).all()
     assert jk.Flag.NOT_FINITE in results.status[1]
     assert jk.Flag.DEGENERATE in results.status[2]
-    assert results.value[3] == close(jk.integrate(bump, x[3]).value, rel=1e-5)
+    assert results.value[3] == close(integrate(bump, x[3]).value, rel=1e-5)
 
 
 @pytest.mark.parametrize("bounded", [False, True])
@@ -143,7 +155,7 @@ def test_gradients_match_finite_differences(bounded, rng, double):
 
     @jax.jit
     def estimate(x, side):
-        return jk.integrate(bump, x, bounds=(-side, side) if bounded else None).value
+        return integrate(bump, x, bounds=(-side, side) if bounded else None).value
 
     in_x, in_side = jax.jit(jax.grad(estimate, (0, 1)))(x, 2.01)
     change = estimate(x + 1e-7 * direction, 2.01 + 1e-7) - estimate(
@@ -165,6 +177,6 @@ def test_real_measurements():
         pdf = jax.scipy.stats.norm.pdf
         return pdf(row["mean radius"], 13.5, 1.5) * pdf(row["mean texture"], 19, 2.5)
 
-    result = jk.integrate(density, table)
+    result = integrate(density, table)
     assert result.value == close(1, abs=0.01)
     assert covers(result, 1)

@@ -59,6 +59,12 @@ def test_named_columns_and_named_bounds():
         jk.integrate(by_name, named, bounds=([0, None], None))
 
 
+def test_whole_numbers_as_labels_win_over_positions():
+    table = pd.DataFrame(X % 1, columns=[1, 2])
+    for phi in (lambda row: row[1] ** 2 * row[2], lambda row: row.prod() * jnp.sum(row[:1])):
+        assert jk.integrate(phi, table, bounds=(0, 1)).value == close(1 / 6, rel=1e-5)
+
+
 def test_a_far_origin_costs_nothing_with_x64_off():
     expected = jk.integrate(bump, X).value
     assert jk.integrate(lambda p: bump(p - 1e9), X + 1e9).value == close(expected, rel=1e-5)
@@ -113,6 +119,7 @@ SHARES = np.random.default_rng(2).dirichlet([2, 2, 2], 500)
         (X, {"bounds": (np.nan, 0)}, "lower < upper"),
         (X, {"bounds": (50, 60)}, "No point"),
         (X, {"bounds": [(0, 1)] * 3}, r"pair \(lower, upper\)"),
+        (X, {"bounds": [(-1, 1), (0, 2)]}, r"each axis.*\(\[-1, 0\], \[1, 2\]\)"),
         (X, {"method": jk.LeaveOneOut}, "instance"),
         (X, {"kernel": "gaussian"}, "instance"),
     ],

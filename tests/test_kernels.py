@@ -52,3 +52,12 @@ def test_a_users_kernel_works_everywhere(rng):
 def test_unknown_order_is_refused():
     with pytest.raises(ValueError, match=r"\(2, 4, 6\).*3"):
         jk.Gaussian(order=3)
+
+
+def test_a_kernel_whose_mass_lies_past_its_reach_is_refused(rng):
+    class Logistic(jk.ProductKernel):
+        def profile(self, u):
+            return 0.25 / jnp.cosh(u / 2) ** 2
+
+    with pytest.raises(ValueError, match="mass 0.4621 within its reach"):
+        jk.integrate(jnp.exp, rng.random(500), bounds=(0, 1), kernel=Logistic())

@@ -77,9 +77,9 @@ def test_small_leave_one_out_densities_stay_right_on_the_grid(rng):
 def test_pooling_changes_the_result_by_less_than_its_error_bar(rng, monkeypatch):
     x = rng.standard_t(5, (8000, 2))
     values = np.c_[norm.pdf(x, 0.1, 0.5).prod(1), (abs(x) < 1).all(1)]
-    pooled = jk.integrate(values, x)
+    pooled = jk.integrate(values, x, method=jk.Balanced())
     monkeypatch.setattr(balanced, "MAX_UNPOOLED", {})
-    exact = jax.jit(lambda x: jk.integrate(values, x))
+    exact = jax.jit(lambda x: jk.integrate(values, x, method=jk.Balanced()))
     jax.clear_caches()
     difference = abs(pooled.value - exact(x).value)
     assert (difference > 0).any()
@@ -104,6 +104,7 @@ def test_a_large_box_with_smooth_and_noisy_values(rng):
     assert 0.8 < np.median(noisy.stderr) / np.std(noisy.value) < 2
 
 
+@pytest.mark.slow
 def test_memory_is_linear_at_a_million_points():
     compiled = jax.jit(lambda x: jk.integrate(x[:, 0], x)).lower(jnp.ones((1_000_000, 2))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e9

@@ -37,9 +37,12 @@ def test_several_covariates_by_name_with_a_covariance_matrix(rng):
         jk.region_risk(table, loss, [0, 0], [[1, 2], [2, 1]])
 
 
-def test_noisy_losses_are_covered_and_far_regions_flagged(rng):
+@pytest.mark.parametrize(
+    "method", [jk.Balanced(), pytest.param(jk.Surrogate(), marks=pytest.mark.slow)]
+)
+def test_noisy_losses_are_covered_and_far_regions_flagged(method, rng):
     x, centers = rng.normal(size=(100, N)), np.array([0.0, 1.0, 3.0, 50.0])
-    risks = jax.jit(jax.vmap(lambda x, loss: jk.region_risk(x, loss, centers, 0.5)))(
+    risks = jax.jit(jax.vmap(lambda x, loss: jk.region_risk(x, loss, centers, 0.5, method=method)))(
         x, rng.chisquare(1, x.shape)
     )
     low, high = risks.interval()
@@ -60,6 +63,38 @@ def test_shift_weights(d, rng):
     # The best line through a parabola has the slope 2 * mean.
     fit = LinearRegression().fit(train, train[:, 0] ** 2, sample_weight=weights)
     assert fit.coef_[0] == close(1.6, abs=0.45)
+
+
+@pytest.mark.parametrize("method", [jk.Surrogate(), jk.Balanced()])
+def test_constant_losses_a_centre_out_of_bounds_and_a_covariate_of_few_levels(method, rng):
+    x = rng.random(N)
+    ones = jk.region_risk(x, np.ones(N), [0.0, 0.5, 1.1], 0.04, bounds=(0, 1), method=method)
+    np.testing.assert_allclose(ones.value, 1, rtol=1e-12)
+    outside = jk.region_risk(x, x, 1.1, 0.04, bounds=(0, 1), method=method)
+    assert outside.value == close(stats.truncnorm(-5.5, -0.5, 1.1, 0.2).mean(), rel=1e-4)
+    months = rng.integers(1, 13, N)
+    risk = jk.region_risk(months, months + rng.normal(size=N), 6.5, 2.0, method=method)
+    assert abs(risk.value - 6.5) < 4 * risk.stderr < 0.4
+
+
+@pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
+@pytest.mark.parametrize("rate", [0.005, 0.02])
+def test_rare_losses_are_covered_or_flagged(rate, rng):
+    for x in rng.normal(size=(8, N, 2)):
+        risk = jk.region_risk(x, rng.random(N) < rate, [1.0, 0.0], 0.1)
+        assert not risk.ok or abs(risk.value - rate) < 4 * risk.stderr
+
+
+@pytest.mark.parametrize("d", [30, 300])
+def test_one_shifted_column_among_many(d, rng):
+    train, test = rng.normal(size=(2, 2000, d))
+    assert np.std(jk.shift_weights(train, test)) < 0.1
+    test[:, 0] += 1
+    weights = jk.shift_weights(train, test)
+    assert np.mean(weights * train[:, 0]) == close(test[:, 0].mean(), abs=0.02)
+    test[:, 0] += 3
+    with pytest.warns(jk.AccuracyWarning, match="UNREACHED"):
+        jk.shift_weights(train, test)
 
 
 def test_test_points_out_of_reach(rng):

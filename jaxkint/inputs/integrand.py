@@ -101,7 +101,7 @@ def call_on_point(function: Callable, point: Any, labels: tuple) -> Any:
         and any(isinstance(k, Integral) for k in labels)
     ):
         # A vector would take such labels for positions, so they come first.
-        with contextlib.suppress(TypeError, KeyError, AttributeError):
+        with contextlib.suppress(TypeError, KeyError, AttributeError, ValueError):
             return function(dict(zip(labels, point, strict=True)))
     try:
         return function(point)

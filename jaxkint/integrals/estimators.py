@@ -32,8 +32,6 @@ def by_columns(solve: Callable[[Numbers], Result], values: Any, code: Numbers) -
 
     def one(leaf: Numbers) -> Result:
         xp, flat = namespace(leaf), leaf.reshape(len(leaf), -1)
-        # Rounding errs alike in all the values, so no average removes it.
-        rounding = np.finfo(leaf.dtype).eps * abs(held(flat)).mean(0)
         flat, unit = in_own_units(flat.astype(np.result_type(flat, float)) if xp is np else flat)
         value, stderr, flags = solve(flat.real)
         if leaf.dtype.kind == "c":
@@ -41,7 +39,9 @@ def by_columns(solve: Callable[[Numbers], Result], values: Any, code: Numbers) -
             value, stderr = value + 1j * other[0], namespace(stderr).hypot(stderr, other[1])
             flags = (flags | other[2]) & ~np.int32(Flag.UNSEEN) | flags & other[2]
         flags, per_column = flags | code, (-1,) + (1,) * (value.ndim - 1)
-        stderr = namespace(stderr).hypot(stderr, (rounding / unit).reshape(per_column))
+        # Some rounding errs alike in all the values, so that no average removes it.
+        rounding = max(np.finfo(leaf.dtype).eps, np.finfo(stderr.dtype).eps)
+        stderr = held(namespace(stderr).hypot(stderr, float(rounding) * abs(value)))
         scaled = [spoil_invalid(part * unit.reshape(per_column), flags) for part in (value, stderr)]
         return tuple(a.reshape(leaf.shape[1:] + a.shape[1:])[()] for a in (*scaled, flags))
 
@@ -103,14 +103,15 @@ def finite_volume(setup: Setup) -> Numbers:
 def mean_by_rule(rule: Rule, columns: Numbers) -> Result:
     """The weighted average. The rule sees only the deviations, so that no offset matters."""
     xp, rule = namespace(rule, columns), rule.normalised()
-    level = matmul(rule.weights, columns)
-    # A constant's only deviations are those of rounding.
-    varies = (columns != columns[xp.argmax(abs(rule.weights))]).any(
-        0, where=rule.weights[:, None] != 0
+    member = columns[xp.argmax(abs(rule.weights))]
+    level = member + matmul(rule.weights, columns - member)
+    shift, stderr, code = rule.apply(columns - level)
+    # Noisy values make wide error bars that are still right, and any constant but zero was seen.
+    return (
+        level + shift,
+        stderr,
+        code & ~(np.int32(Flag.IMPRECISE) | flag_if(level != 0, Flag.UNSEEN)),
     )
-    shift, stderr, code = rule.apply((columns - level) * varies)
-    code &= ~np.int32(Flag.IMPRECISE | Flag.UNSEEN)
-    return level + shift, stderr, code | flag_if(~varies & (level == 0), Flag.UNSEEN)
 
 
 def match_target(domain: Domain, target: Product | Cloud) -> tuple[Match, Rule, Numbers]:

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import ndtri
 
 from jaxkint.inputs.domain import Domain, wrap
 from jaxkint.inputs.sample import Form
-from jaxkint.integrals.nodes import FINE_POINTS, condense
+from jaxkint.integrals.nodes import FINE_POINTS, SETS, condense
 from jaxkint.integrals.targets import Cloud, Product, line_rule, nodes_per_axis
 from jaxkint.loops import is_staged
 from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
-from jaxkint.sobol import normal_points, uniform_points
+from jaxkint.sobol import uniform_points
 
 _DRAWS_TO_LOCATE = 4096
 # The rules reach this many times as far as those draws did.
@@ -22,6 +23,8 @@ _REACH = 4.0
 _MIN_NODES = 256
 _MIN_DRAWS_INSIDE = 1024
 _NODES_TO_MATCH = 4096
+# Enough for the second moments in two dimensions.
+_MOMENTS_MATCHED = 6
 
 
 class Law(NamedTuple):
@@ -36,10 +39,11 @@ class Law(NamedTuple):
 
     def draw(self, count: int) -> Numbers:
         """Always the same ``(count, d)`` draws."""
-        blocks = []
-        for k, (part, width) in enumerate(self.parts):
-            if hasattr(part, "scale_tril") and type(part).__name__ == "MultivariateNormal":
-                standard = normal_points(width, count, np.uint32(k)).T
+        blocks: list[Numbers] = []
+        for part, width in self.parts:
+            k = sum(block.shape[1] for block in blocks)
+            if type(part).__name__ == "MultivariateNormal":
+                standard = ndtri(uniform_points(k + width, count, SETS)[:, k:])
                 blocks.append(part.loc + matmul(standard, part.scale_tril.T))
             else:
                 blocks.append(part.sample(jax.random.key(k), (count,)).reshape(count, width))
@@ -130,7 +134,7 @@ def target_of(law: Law, domain: Domain) -> tuple[Product | Cloud, Numbers]:
                 f"Only {inside.mean():.1e} of the distribution lies within the bounds and the "
                 "region, which is too little to measure. Pass a sample of that part as over."
             )
-        return condense(domain.frame.locate(draws), inside), inside.mean()
+        return condense(domain.frame.locate(draws), inside, _MOMENTS_MATCHED), inside.mean()
 
     draws = held(law.draw(_DRAWS_TO_LOCATE))
     xp = namespace(draws)
@@ -156,7 +160,7 @@ def normal_target(
     """As `target_of`, for a normal law with standard deviations or a Cholesky factor `root`."""
     xp = namespace(centre, root, lower, upper)
     if root.ndim == 2:
-        nodes = centre + matmul(normal_points(len(centre), 4096, np.uint32(0)).T, root.T)
+        nodes = centre + matmul(ndtri(uniform_points(len(centre), 4096, 4)), root.T)
         inside = ((nodes >= lower) & (nodes <= upper)).all(1).reshape(4, -1)
         weights = inside / xp.maximum(inside.sum(1, keepdims=True), 1) / 4
         return Cloud(nodes.reshape(4, 1024, -1), weights, is_sample=False), inside.mean()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,7 +26,7 @@ from jaxkint.weights.polynomials import exponents_by_degree, legendre_terms
 #: The points that stand for a region or a distribution. A smooth border costs their number to
 #: the power -3/4 in two dimensions, here 1e-4.
 FINE_POINTS = 1 << 18
-_SETS, _NODES_PER_SET, _TERMS = 8, 1024, 96
+SETS, _NODES_PER_SET, _TERMS = 8, 1024, 96
 # Where a side is not given, the region is sought this share of the sample's range past it.
 _MARGIN = 0.25
 # The outer part of that margin, in which the region must have ended.
@@ -54,19 +53,19 @@ def measure_region(domain: Domain, region: Callable) -> Region:
     upper = xp.where(xp.isfinite(given[1]), given[1], high + margin)
     # The points inside stay the same under a small change, so nothing has a derivative.
     lower, upper = held((lower, upper))
-    unit = uniform_points(len(lower), FINE_POINTS)
+    unit = uniform_points(len(lower), FINE_POINTS, SETS)
     fine = lower + unit * (upper - lower)
     within = contains(region, domain.sample.form, fine)
     xp = namespace(within, lower)
 
     rim = (xp.isinf(given[0]) & (unit < _RIM) | xp.isinf(given[1]) & (unit > 1 - _RIM)).any(1)
-    shares = within.reshape(_SETS, -1).mean(1)
+    shares = within.reshape(SETS, -1).mean(1)
     endless, unseen = (within & rim).any(), shares.min() == 0
     if not is_traced(within) and endless:
         raise ValueError("The region goes on past the points. Give finite bounds that close it.")
     if not is_traced(within) and unseen:
         raise ValueError("The region is too small a part of the bounds. Give tighter bounds.")
-    error = safe_divide(shares.std(ddof=1), shares.mean()) / _SETS**0.5
+    error = safe_divide(shares.std(ddof=1), shares.mean()) / SETS**0.5
     volume, code = (
         shares.mean() * (upper - lower).prod(),
         flag_if(endless | unseen, Flag.BAD_BOUNDS),
@@ -74,19 +73,22 @@ def measure_region(domain: Domain, region: Callable) -> Region:
     return Region(condense(domain.frame.locate(fine), within), volume, error, code)
 
 
-def condense(points: Numbers, used: Numbers) -> Cloud:
-    """In each set, the first `used` points, weighted to have the moments of all its used points."""
-    sets = points.reshape(_SETS, -1, points.shape[1])
-    rows, weights = _condense(sets, used.reshape(_SETS, -1))
+def condense(points: Numbers, used: Numbers, terms: int = _TERMS) -> Cloud:
+    """In each set, the first `used` points, weighted to have the moments of all its used points.
+
+    At most this many `terms` are matched. Those of high degree would rest on the tails, if any.
+    """
+    sets = points.reshape(SETS, -1, points.shape[1])
+    rows, weights = _condense(sets, used.reshape(SETS, -1), terms)
     if not is_traced(weights):
         rows, weights = np.asarray(rows), np.asarray(weights, float)
     nodes = namespace(sets, rows).take_along_axis(sets, rows[..., None], axis=1)
-    return Cloud(nodes, weights / weights.sum(1, keepdims=True) / _SETS, is_sample=False)
+    return Cloud(nodes, weights / weights.sum(1, keepdims=True) / SETS, is_sample=False)
 
 
-@jax.jit
-def _condense(sets: Array, used: Array) -> tuple[Array, Array]:
-    exponents = exponents_by_degree(sets.shape[2], max(_TERMS, sets.shape[2] + 1))
+@eqx.filter_jit
+def _condense(sets: Array, used: Array, count: int) -> tuple[Array, Array]:
+    exponents = exponents_by_degree(sets.shape[2], max(count, sets.shape[2] + 1))
 
     def one(arrays: tuple[Array, Array]) -> tuple[Array, Array]:
         points, used = lax.stop_gradient(arrays)

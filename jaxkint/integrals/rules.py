@@ -15,8 +15,8 @@ from jaxkint.weights.matching import Match
 # error bar, and when all but this share of it lies among the points.
 _MIN_EFFECTIVE_POINTS = 25
 _MAX_MISSING_MASS = 0.03
-# Past the points by this share of their range is far away, and this share of a target may be.
-_NEAR, _MAX_SHARE_FAR_AWAY = 0.1, 0.01
+# Past the points by this share of their range is far away.
+_NEAR = 0.1
 
 
 def under_density(rule: Rule, density: Numbers, mass: Numbers) -> Rule:
@@ -35,7 +35,10 @@ def under_density(rule: Rule, density: Numbers, mass: Numbers) -> Rule:
 def unreached_share(
     found: Match, points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers
 ) -> Numbers:
-    """The share of the target that lies past every point: on some column, or in density ratio."""
+    """The share of the target that lies past every point: on some column, or in density ratio.
+
+    It is zero unless it matters.
+    """
     xp, n = namespace(found, points, nodes), used.sum()
     own = xp.concatenate([points, found.log_ratio[:, None]], axis=1)
     others = xp.concatenate([nodes, found.target_log_ratio[:, None]], axis=1)
@@ -45,7 +48,9 @@ def unreached_share(
     past = matmul(shares, ((others < lowest - slack) | (others > highest + slack)) * 1.0)
     # With no shift, 2 / n of a column is past its ends. Chance adds to that, most with many columns.
     chance = (2 + math.log(len(past))) * (2 / n + matmul(shares, shares))
-    return xp.where(past > chance, past, 0).max()
+    # A level that no point has is not a matter of degree.
+    tolerated = xp.where(highest > lowest, _MAX_MISSING_MASS, 0)
+    return xp.where(past > xp.maximum(chance, tolerated), past, 0).max()
 
 
 def rule_of_match(found: Match, unreached: Numbers, groups: Numbers) -> Rule:
@@ -55,7 +60,7 @@ def rule_of_match(found: Match, unreached: Numbers, groups: Numbers) -> Rule:
         xp.where(groups >= 0, groups.astype("uint32"), scramble(np.arange(len(weights)))) % BLOCKS
     )
     moves = -weights[:, None] * (block[:, None] == np.arange(BLOCKS)) * (BLOCKS / (BLOCKS - 1))
-    code = flag_if(_too_few(weights) | (unreached > _MAX_SHARE_FAR_AWAY), Flag.UNREACHED)
+    code = flag_if(_too_few(weights) | (unreached > 0), Flag.UNREACHED)
     return Rule(weights, moves, moves[:, :0], {}, code).normalised()
 
 

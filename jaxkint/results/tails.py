@@ -16,12 +16,12 @@ def tail_size(n: int) -> int:
     return max(min(n // 5, int(3 * n**0.5)), _MIN_TAIL)
 
 
-def has_heavy_tail(ordered: Numbers) -> Numbers:
-    """For each sorted, centred row: whether either tail looks too heavy for a variance."""
+def has_heavy_tail(ordered: Numbers, most: float = _MAX_PARETO_SHAPE) -> Numbers:
+    """For each sorted, centred row: whether either tail looks heavier than the Pareto shape `most`."""
     size, total = tail_size(ordered.shape[1]), (ordered**2).sum(1)
     heavy = [
         (side[:, -1] ** 2 > _DOMINANT_SHARE * total)
-        & (pareto_shape(side[:, 1:] - side[:, :1]) > _MAX_PARETO_SHAPE)
+        & (pareto_shape(side[:, 1:] - side[:, :1]) > most)
         for side in (ordered[:, -size - 1 :], -ordered[:, size::-1])
     ]
     return heavy[0] | heavy[1]

@@ -80,12 +80,21 @@ def answer(
     found = when(~enough, with_weights, alone)
 
     code, excess = checks.of_values(fit, y)
-    probes = _probes(fit, data, y, target, exact) + [excess / fit.distinct.sum(), found.stderr]
+
+    def beyond(_: tuple) -> tuple[Numbers, Numbers]:
+        mass = MAX_RELATIVE_ERROR * checks.envelope_mass(fit, data)
+        return checks.mass_past_the_sample(fit, data, y), mass
+
+    past, limit = when(is_open, beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
+    probes = [found.stderr, exact.misplaced, past, excess / fit.distinct.sum()]
+    if isinstance(target, Cloud) and target.is_sample:
+        # What the model misses at the target's own points does not average out entirely.
+        local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
+        probes.append(xp.sqrt(local * (target.weights**2).sum()))
     stderr = xp.sqrt(squared_error([], xp.stack(probes)))
-    limit = xp.where(
-        is_open, MAX_RELATIVE_ERROR * abs(found.weights) @ abs(y), _MAX_SHARE_OF_SPREAD
+    code |= (
+        found.code | flag_if(stderr > limit, Flag.IMPRECISE) | flag_if(past > limit / 2, Flag.EDGE)
     )
-    code |= found.code | flag_if(stderr > limit, Flag.IMPRECISE)
     code |= checks.of_voids(fit, data, y, target, stderr)
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
@@ -100,18 +109,6 @@ def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
     # Leaving out a point or a group moves the integral by its weights times its residuals.
     moves = sum_by_label(exact.weights * fit.group_held_out, labels, len(data.groups))
     return xp.maximum(squared_error([moves], moves[:0]), exact.variance)
-
-
-def _probes(fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact) -> list[Numbers]:
-    """The errors that no weights on the sample can correct."""
-    xp, zero = namespace(y), 0 * exact.value
-    past = when(fit.opened.any(), lambda _: checks.mass_past_the_sample(fit, data, y), zero)
-    probes = [exact.misplaced, past]
-    if isinstance(target, Cloud) and target.is_sample:
-        # What the model misses at the target's own points does not average out entirely.
-        local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
-        probes.append(xp.sqrt(local * (target.weights**2).sum()))
-    return probes
 
 
 def _with_held_out(fit: Fit, weights: Numbers, alone: Answer) -> Answer:

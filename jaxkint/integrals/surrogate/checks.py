@@ -18,6 +18,8 @@ from jaxkint.weights.base import UNREACHED_GAP
 _MIN_EVENTS = 8
 # The largest values are unforeseen when their held-out residuals are this share of them.
 _UNFORESEEN, _UNFORESEEN_PEAK = 0.02, 0.2
+# Up to this Pareto shape, the excess that it implies is a fair error bar.
+_MAX_PARETO_SHAPE = 0.7
 # The effective points that an envelope needs for each axis.
 _MIN_POINTS_PER_AXIS = 10
 _MAX_MASS_OUT_OF_REACH = 0.02
@@ -54,7 +56,7 @@ def of_values(fit: Fit, y: Numbers) -> tuple[Numbers, Numbers]:
 
     def tails(_: tuple) -> tuple[Numbers, Numbers]:
         excess = mean_excess_past_largest(xp.sort(abs(deviations))[None])[0]
-        return has_heavy_tail(xp.sort(deviations)[None])[0], excess * ~is_open
+        return has_heavy_tail(xp.sort(deviations)[None], _MAX_PARETO_SHAPE)[0], excess * ~is_open
 
     # Under an envelope, a few large values are the rule.
     unforeseen = surprise > xp.where(is_open, _UNFORESEEN_PEAK, _UNFORESEEN)
@@ -92,7 +94,9 @@ def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) 
         spacing = xp.partition(distances(fit.inputs.t[nearest]), _NEIGHBOURS, axis=1)[
             :, _NEIGHBOURS
         ]
-        void = table.min(1) > _VOID_RATIO ** (2 / d) * spacing
+        # The gaps of a fine lattice are no voids, however many points share a place on it.
+        least = xp.maximum(_VOID_RATIO ** (2 / d) * spacing, (2 * _MAX_VOID_SHARE) ** (2 / d))
+        void = table.min(1) > least
 
         def guessed(_: Numbers) -> Numbers:
             return (abs(fit.predict(nodes) - y[fit.rows[nearest]]) * void).mean()
@@ -129,12 +133,16 @@ def of_unseen_envelope(fit: Fit, y: Numbers) -> Numbers:
     return flag_if(misfit @ misfit < sizes @ sizes / 2, Flag.UNREACHED)
 
 
+def envelope_mass(fit: Fit, data: Data) -> Numbers:
+    """Its integral, which stands for that of the values' sizes."""
+    nodes, lengths, _ = fit.process.chart.rule(data.box)
+    return (lengths * namespace(nodes).exp(fit.process.chart.log_envelope(nodes))).sum(0).prod()
+
+
 def share_found(fit: Fit, data: Data, weights: Numbers) -> Numbers:
     """The sum of the envelope under `weights`, over its integral."""
-    xp, chart = namespace(weights), fit.process.chart
-    nodes, lengths, _ = chart.rule(data.box)
-    found = weights @ xp.exp(chart.log_envelope_at(data.points))
-    return found / (lengths * xp.exp(chart.log_envelope(nodes))).sum(0).prod()
+    envelope = namespace(weights).exp(fit.process.chart.log_envelope_at(data.points))
+    return weights @ envelope / envelope_mass(fit, data)
 
 
 def mass_past_the_sample(fit: Fit, data: Data, y: Numbers) -> Numbers:

@@ -124,9 +124,8 @@ def _shape(chart: Chart, points: Numbers, sizes: Numbers, shares: Numbers, box: 
     inner = nodes.clip(shape.knots[:, 0], shape.knots[:, -1])
     back = inner - 1e-4 * xp.sign(nodes - inner)
     bent, edge, before = (shaped.log_envelope(at) for at in (nodes, inner, back))
-    power = edge + (edge - before) / 1e-4 * abs(inner) * xp.log1p(
-        abs(safe_divide(nodes - inner, inner))
-    )
+    reach = xp.maximum(abs(inner), 1)
+    power = edge + (edge - before) / 1e-4 * reach * xp.log1p(abs(nodes - inner) / reach)
     masses = [(weights * xp.exp(logs)).sum(0) for logs in (bent, power)]
     in_question = abs(masses[1] / masses[0] - 1).sum()
     kept = (misfit < _GAIN_TO_SHAPE * gram[-1, -1]) & (in_question < _MAX_IN_QUESTION)

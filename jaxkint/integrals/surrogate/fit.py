@@ -114,7 +114,8 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     centred *= abs(centred).max() > 8 * np.finfo(float).eps * abs(level)
 
     some = xp.argsort(waits)[:_ENVELOPE_ROWS]
-    chart = _chart(data, some, distinct[some], abs(centred[some]), opened)
+    sizes = abs(centred[some])
+    chart = _chart(data, some, distinct[some], sizes + ~sizes.any() * distinct[some], opened)
     log_envelope = chart.log_envelope_at(data.points)
     # The values are then of the size of the envelope.
     scale = xp.sqrt(centred @ centred / (xp.exp(2 * log_envelope) @ distinct))

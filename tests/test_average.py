@@ -1,0 +1,191 @@
+"""`average`, and the options that it shares with `integrate`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from dense import close
+from scipy import special, stats
+
+import jaxkint as jk
+
+BOX = {"bounds": (0, 1)}
+
+
+def right(result, truth):
+    return result.ok and abs(result.value - truth) <= 4 * result.stderr
+
+
+def disc(point):
+    return ((point - 0.5) ** 2).sum() < 0.25
+
+
+def tracks(rng, step=0.04):
+    path = rng.random((20, 1, 2)) + np.cumsum(step * rng.normal(size=(20, 25, 2)), axis=1)
+    return (1 - abs(path % 2 - 1)).reshape(-1, 2)
+
+
+@pytest.mark.parametrize("method", [jk.Surrogate(), jk.Balanced()])
+@pytest.mark.parametrize("target", ["uniform", "law", "sample"])
+def test_an_offset_moves_the_value_and_nothing_else(target, method, rng):
+    x = rng.random((500, 2))
+    y = np.sin(3 * x.sum(1)) + 0.1 * rng.normal(size=500)
+    over = {"uniform": None, "law": dist.Normal(0.5, 0.2), "sample": x[:200] ** 1.3}[target]
+    base, moved, constant = jk.average(
+        np.c_[y, y + 273.15, 0 * y + 7], x, over=over, method=method, **BOX
+    )
+    assert moved.value - 273.15 == close(base.value, abs=1e-3 * base.stderr)
+    assert moved.stderr == close(base.stderr, rel=1e-3)
+    assert constant.value == close(7, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("over", "options", "truth", "most"),
+    [
+        (dist.Normal(0.3, 0.5), {}, 0.34 + 0.09, 1e-5),
+        (dist.Normal(jnp.array([0.0, 1]), 0.5).to_event(1), {}, 0.25, 1e-5),
+        ([dist.Uniform(-1, 0.5), dist.Beta(2, 3)], {}, 0.25 - 0.1, 1e-5),
+        (dist.Normal(0, 0.5), {"bounds": (0, None)}, 0.25 + 0.5 / np.pi, 1e-5),
+        (dist.MultivariateNormal(0.0, jnp.array([[0.4, 0.2], [0.2, 0.3]])), {}, 0.6, 2e-3),
+        (dist.Normal(0, 0.5), {"region": lambda p: p[0] > 0}, 0.25, 1e-2),
+        (dist.Bernoulli(0.3), {}, 0.39, 1e-2),
+    ],
+)
+def test_distributions(over, options, truth, most, rng):
+    x = rng.normal(size=(600, 2))
+    result = jk.average(lambda p: p[0] * p.sum(), x, over=over, **options)
+    assert right(result, truth)
+    assert result.stderr < most
+
+
+def test_distributions_by_name(rng):
+    table = pd.DataFrame({"b": rng.normal(size=400), "a": rng.uniform(-3, 3, 400)})
+    over = {"a": dist.Normal(1, 0.5), "b": dist.Normal(0, 0.5)}
+    result = jk.average(lambda row: row["a"] ** 2 + row["b"], table, over=over)
+    assert result.value == close(1.25, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_derivative_in_a_distributions_parameter(rng):
+    x = rng.uniform(-3, 3, 128)
+    slope = jax.grad(lambda centre: jk.average(jnp.sin, x, over=dist.Normal(centre, 0.5)).value)
+    assert slope(1.0) == close(np.cos(1) * np.exp(-0.125), rel=1e-4)
+
+
+@pytest.mark.parametrize(("d", "most"), [(3, 1e-3), (100, 0.03)])
+def test_the_mean_over_another_sample(d, most, rng):
+    train, test = rng.normal(size=(800, d)), rng.normal(size=(2500, d)) + 0.7 * np.eye(d)[0]
+
+    def loss(x):
+        return (x[:, 0] + np.sin(x[:, 1])) ** 2
+
+    result = jk.average(loss(train), train, over=test)
+    assert right(result, loss(test).mean())
+    assert result.stderr < most  # the true density ratio: 0.15
+
+
+def test_tables_with_text_categories_integers_and_a_constant(rng):
+    def table(n, shares):
+        town = rng.choice(["north", "<b>south", None], n, p=shares)
+        columns = {"town": town, "rooms": rng.integers(1, 5, n), "age": rng.random(n), "year": 2020}
+        return pd.DataFrame(columns | {"floor": pd.Categorical(rng.choice([3, 1, 2], n))})
+
+    def loss(table):
+        return (table.town == "north") * table.rooms + table.age + (table.floor == 1)
+
+    train, test = table(600, [0.2, 0.5, 0.3]), table(400, [0.6, 0.3, 0.1])
+    result = jk.average(loss(train), train, over=test[test.columns[::-1]])
+    assert result.value == close(loss(test).mean(), rel=1e-4)
+    weights = jk.shift_weights(train, test)
+    assert np.mean(weights * (train.town == "north")) == close(
+        (test.town == "north").mean(), abs=0.01
+    )
+    with pytest.warns(jk.AccuracyWarning, match="UNREACHED"):
+        jk.shift_weights(train, test.assign(town=np.where(np.arange(400) < 30, "east", test.town)))
+
+
+@pytest.mark.parametrize("method", [jk.Surrogate(), jk.Balanced(), jk.MonteCarlo()])
+def test_a_region(method, rng):
+    x = rng.random((500, 2))
+    values = np.where(jax.vmap(disc)(x), 1 + ((x - 0.5) ** 2).sum(1), np.nan)
+    result = jk.integrate(values, x, region=disc, method=method, **BOX)
+    assert right(result, np.pi / 4 * 1.125)
+    assert result.stderr < (3e-4 if isinstance(method, jk.Surrogate) else 5e-3)
+
+
+def test_a_region_needs_neither_bounds_nor_jax(rng):
+    def triangle(row):
+        return row["east"] > 0 and row["north"] > 0 and row["east"] + row["north"] < 1
+
+    table = pd.DataFrame(rng.random((400, 2)), columns=["east", "north"])
+    assert right(jk.average(table.east**2, table, region=triangle), 1 / 6)
+
+
+def test_a_field_on_tracks_round_an_island(rng):
+    def sea(point):
+        return ((point - 0.5) ** 2).sum() > 0.04
+
+    def field(x):
+        return 288 + np.sin(5 * (x[:, 0] - 0.5)) * np.cos(3 * x[:, 1]) + 4 * (x[:, 1] - 0.5) ** 3
+
+    results = [jk.average(field(x), x, region=sea, **BOX) for x in (tracks(rng) for _ in range(4))]
+    assert all(right(result, 288) and result.stderr < 2e-3 for result in results)
+
+
+def test_the_time_of_day_and_the_sphere(rng):
+    hours = {"hour": np.r_[rng.uniform(2, 22, 100), 24 * 3 + rng.uniform(2, 22, 100)]}
+    daily = np.exp(np.cos(2 * np.pi * hours["hour"] / 24))
+    result = jk.average(daily, hours, bounds=(0, 24), periodic="hour", groups=np.arange(200) % 20)
+    assert result.value == close(special.i0(1), abs=1e-3)
+
+    x = rng.uniform([-180, -1], [180, 1], (400, 2))
+    east = np.cos(np.radians(x[:, 0])) * np.sqrt(1 - x[:, 1] ** 2)
+    result = jk.average(np.exp(east), x, bounds=([0, -1], [360, 1]), periodic=[0])
+    assert right(result, np.sinh(1))
+    assert result.stderr < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
+@pytest.mark.parametrize("method", [jk.Surrogate(), jk.Balanced()])
+@pytest.mark.parametrize("named", [True, False])
+def test_each_sensors_offset_is_in_the_error_bar(named, method, rng):
+    covered = 0
+    for _ in range(15):
+        x, offsets = tracks(rng, 0.12), np.repeat(0.3 * rng.normal(size=20), 25)
+        sensors, order = np.repeat([f"float {k}" for k in range(20)], 25), rng.permutation(500)
+        given = (offsets[order], x[order], sensors[order]) if named else (offsets, x, None)
+        low, high = jk.average(*given[:2], groups=given[2], method=method, **BOX).interval()
+        covered += low < 0 < high
+    assert covered >= 12  # taking the rows as independent: 4
+
+
+X = np.random.default_rng(0).random((100, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "finite bounds or a region"),
+        ({"region": lambda p: p[0] > 0.2}, "goes on past the points"),
+        ({"region": lambda p: p > 0.2, **BOX}, "one true or false"),
+        ({"region": lambda p: p[0] - 0.2, **BOX}, "not a number"),
+        ({"region": lambda p: p[0] > 2, **BOX}, "No point of x.*region"),
+        ({"region": X[:, 0] > 0.2, **BOX}, "must be a function"),
+        ({"periodic": [0], "over": X}, "Column 0 is periodic"),
+        ({"periodic": ["hour"], **BOX}, "'hour'.*axes 0 to 1"),
+        ({"groups": np.arange(99), **BOX}, "each of the 100 points"),
+        ({"groups": ["a"] * 100, **BOX}, "at least 2 labels"),
+        ({"groups": ["a", None] * 50, **BOX}, "no label in row 1"),
+        ({"over": X[:, :1]}, "1 columns but the sample has 2"),
+        ({"over": X + 5, **BOX}, "No point of over"),
+        ({"over": stats.norm()}, "SciPy"),
+        ({"over": dist.Normal(jnp.zeros(3))}, r"shape \(3,\) for 2 columns"),
+        ({"over": dist.Uniform(2, 3), **BOX}, "no mass within the bounds"),
+        ({"over": X, "method": jk.LeaveOneOut()}, "must be a distribution"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jk.average(X[:, 0], X, **options)
