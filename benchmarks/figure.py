@@ -1,4 +1,4 @@
-"""Draw the figure of the README: error against n, for the default and two rivals."""
+"""Draw the figure of the README: error against n, for the default and three others."""
 
 from pathlib import Path
 
@@ -9,7 +9,8 @@ import jaxkint as jk
 if __name__ == "__main__":
     problem = jk.catalogue(2)["gaussian"]
     methods = {
-        "jaxkint": jk.Balanced(),
+        "jaxkint": jk.Surrogate(),
+        "its weights alone": jk.Balanced(),
         "the paper's estimator": jk.LeaveOneOut(),
         "importance sampling, density known": jk.ImportanceSampling(problem.density),
     }
@@ -17,7 +18,7 @@ if __name__ == "__main__":
         jax.random.key(0),
         problem,
         sizes=[250, 500, 1000, 2000, 4000],
-        replicates=40,
+        replicates=20,
         methods=methods,
     )
     ax = jk.plot.error_by_size(data)

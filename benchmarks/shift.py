@@ -63,7 +63,7 @@ def real_tables():
 
 
 def splits_of(x, y):
-    """A function from a generator to the covariates, real losses and expected losses of two samples.
+    """A function from a generator to two samples: their covariates, losses and expected losses.
 
     The loss is the squared error of a ridge regression. The expected loss is model-labelled: it
     takes a cross-validated kernel regression as the truth, and so has no label noise.

@@ -1,6 +1,7 @@
 """The default method of `integrate` and `average`, beside its rivals on the same samples."""
 
 import argparse
+import functools
 import itertools
 
 import numpy as np
@@ -36,7 +37,7 @@ def judge(results, truth, **rivals):
 
 
 def summarise(title, table, by, gains):
-    """Geometric means of the gains and of the error bars' size, and the coverage of all `ok` runs."""
+    """Geometric means of the gains and the error bars' size, and the coverage of `ok` runs."""
     groups = table.assign(hits=table.covered.fillna(0) * table.ok).groupby(by)
     means = groups[gains].agg(gmean)
     means["ok"], means["covered"] = groups.ok.mean(), groups.hits.sum() / groups.ok.sum()
@@ -178,10 +179,8 @@ def sizes(replicates):
             problems.items(), (2000, 20_000, 200_000, 10**6)
         ):
             samples = (problem.draw(rng, n) for rng in generators(replicates))
-            runs = [
-                timed(lambda: jk.integrate(problem.phi(x), x, bounds=problem.bounds))
-                for x in samples
-            ]  # noqa: B023
+            solve = functools.partial(jk.integrate, bounds=problem.bounds)
+            runs = [timed(solve, problem.phi(x), x) for x in samples]
             error = rmse([result.value / problem.truth - 1 for result, _ in runs])
             row = {"integrand": name, "d": d, "n": n, "error": error, "seconds": runs[-1][1]}
             rows.append(row | judge([result for result, _ in runs], problem.truth))

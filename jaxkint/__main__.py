@@ -30,7 +30,7 @@ def integral() -> None:
     print("The integral of exp(-2|x|^2) cos(x_1) over the plane, from 2,000 Gaussian points")
     print(f"  {'exact':<44}{exact:.7f}")
     for label, method in {
-        "jaxkint, density unknown": jk.Balanced(),
+        "jaxkint, density unknown": jk.Surrogate(),
         "the paper's estimator, density unknown": jk.LeaveOneOut(),
         "importance sampling, density known": jk.ImportanceSampling(dist.Normal()),
     }.items():

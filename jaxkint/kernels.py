@@ -153,7 +153,7 @@ class Radial(Kernel):
 
 
 def check_kernel(kernel: object, d: int) -> None:
-    """Refuse anything but a kernel instance, and a user's kernel whose mass within its reach is not 1."""
+    """Refuse anything but a kernel instance whose mass within its reach is 1."""
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel must be an instance such as jk.Gaussian(); got {kernel!r}.")
     if type(kernel).__module__ == __name__ or is_traced(kernel):

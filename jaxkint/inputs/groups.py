@@ -18,7 +18,7 @@ _ONE_WAY = 0.9
 
 
 def read_groups(groups: Any, points: Numbers) -> tuple[Numbers, int]:
-    """A number from 0 for each row's group, or -1 if there are none; and how many blocks they make."""
+    """Each row's group as a number, or -1 if there are none; and how many blocks they make."""
     n = len(points)
     if groups is None:
         return _runs_of_a_track(points), BLOCKS

@@ -111,7 +111,7 @@ class Frame(eqx.Module):
         return placed
 
     def locate(self, points: Numbers, *, held_in: bool = True) -> Numbers:
-        """As `place`, but known points stay in float64. Outliers are `held_in`, clear of overflow."""
+        """As `place`, but known points stay in float64. Far outliers may be `held_in`."""
         known = not is_traced((points, self.origin))
         placed = (
             (np.asarray(points, float) - self.origin) / self.unit if known else self.place(points)

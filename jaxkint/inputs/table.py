@@ -23,7 +23,7 @@ def read_tables(first: Any, second: Any, names: tuple[str, str]) -> tuple[Sample
     sample = read_sample(first, names[0])
     if sample.points.shape[1] > MAX_COLUMNS:
         raise ValueError(
-            f"{names[0]} has {sample.points.shape[1]:,} columns, counting each level of a category; "
+            f"{names[0]} has {sample.points.shape[1]:,} columns, with a category's levels; "
             f"the limit is {MAX_COLUMNS:,}. Each row must be one point."
         )
     return sample, read_sample(second, names[1], like=sample.form).points, has_text

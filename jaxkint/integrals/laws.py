@@ -119,7 +119,7 @@ def read_law(over: Any, form: Form) -> Law:
         part = part if part.shape() else part.expand((width,))
         if math.prod(part.shape()) != width:
             raise ValueError(
-                f"over has a distribution of shape {part.shape()} for {width} columns of the sample."
+                f"over has a distribution of shape {part.shape()} for {width} columns of x."
             )
         parts.append((part, width))
     return Law(parts)

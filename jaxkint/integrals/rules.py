@@ -46,7 +46,7 @@ def unreached_share(
     highest = xp.where(used[:, None], own, -np.inf).max(0)
     slack = 1e-9 + _NEAR * (highest - lowest)
     past = matmul(shares, ((others < lowest - slack) | (others > highest + slack)) * 1.0)
-    # With no shift, 2 / n of a column is past its ends. Chance adds to that, most with many columns.
+    # With no shift, 2 / n of a column is past its ends. Chance adds to that.
     chance = (2 + math.log(len(past))) * (2 / n + matmul(shares, shares))
     # A level that no point has is not a matter of degree.
     tolerated = xp.where(highest > lowest, _MAX_MISSING_MASS, 0)

@@ -17,7 +17,7 @@ def tail_size(n: int) -> int:
 
 
 def has_heavy_tail(ordered: Numbers, most: float = _MAX_PARETO_SHAPE) -> Numbers:
-    """For each sorted, centred row: whether either tail looks heavier than the Pareto shape `most`."""
+    """For each sorted, centred row: whether either tail's Pareto shape seems over `most`."""
     size, total = tail_size(ordered.shape[1]), (ordered**2).sum(1)
     heavy = [
         (side[:, -1] ** 2 > _DOMINANT_SHARE * total)

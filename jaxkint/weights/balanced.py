@@ -1,4 +1,4 @@
-"""The default method: weights that integrate the kernel itself correctly."""
+"""Weights that integrate the kernel itself correctly."""
 
 import math
 
@@ -35,13 +35,13 @@ _SIDE_POWER = 32
 
 
 class Balanced(Method):
-    """The default: weights u such that ``sum_j u_j K_i(x_j)`` is the integral of each K_i.
+    """Weights u such that ``sum_j u_j K_i(x_j)`` is the integral of each K_i.
 
     K_i is the kernel centred on point i, and its integral within the bounds is known. The first
     of the passes ``u <- u * b / (K u)`` is the paper's estimator with its own term kept, and
     the rest remove its smoothing bias. Unless a bandwidth is given, each point gets its own.
     In a box that the sample fills, the weights are then made exact for polynomials, and a few
-    may turn negative; everywhere else they are positive.
+    may turn negative. In any finite domain that it spans, they sum to the volume.
     """
 
     def min_points(self, d: int) -> int:
@@ -140,7 +140,7 @@ def _pooling_error(pooled: Operator, exact: Operator, nodes: Nodes, mass: Array)
 def _exact_for_constants(
     design: Design, points: Array, doubt: Array, weights: Array, *changes: Array
 ) -> tuple[Array, ...]:
-    """If the sample spans a finite domain, give the volume that is missed to the doubtful points."""
+    """In a finite domain that the sample spans, give any missed volume to doubtful points."""
     lowest, highest = points.min(0), points.max(0)
     gaps = jnp.maximum(lowest - design.lower, design.upper - highest)
     spanned, size = (gaps < UNREACHED_GAP * (highest - lowest)).all(), design.upper - design.lower

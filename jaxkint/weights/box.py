@@ -54,7 +54,7 @@ def region_moments(
     region: tuple[Array, Array],
     otherwise: tuple[Array, Array],
 ) -> tuple[Array, Array]:
-    """As `box_moments`, from a region's nodes and volumes, for kernels at `z` with these `widths`."""
+    """As `box_moments`, from a region's nodes and volumes, for kernels at `z` of `widths`."""
     nodes, unit_widths = to_kernel_frame(scale, region[0])
     terms = region[1][:, None] * jnp.concatenate([jnp.ones_like(nodes[:, :1]), nodes], axis=1)
     sums = kernel_operator(kernel, nodes, widths, at=z, backend="exact")(terms)

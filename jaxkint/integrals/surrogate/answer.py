@@ -112,7 +112,7 @@ def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
 
 
 def _with_held_out(fit: Fit, weights: Numbers, alone: Answer) -> Answer:
-    """Add the sum of each row's held-out residual. It measures a bias, so it counts as error too."""
+    """Add the sum of each row's held-out residual. It measures a bias, so it is also an error."""
     xp, on_rows = namespace(weights), weights[fit.rows] * fit.inputs.live
     # A row stands for its repeats.
     on_rows *= safe_divide(weights.sum(), on_rows.sum())

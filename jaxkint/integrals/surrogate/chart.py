@@ -35,7 +35,7 @@ class Shape(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """``t = (x - origin) @ matrix``, and the envelope ``exp(Σ slope t - curvature t² / 2 + shape)``.
+    """``t = (x - origin) @ matrix``; the envelope is ``exp(Σ slope t - curvature t² / 2 + shape)``.
 
     The product of `unit` is the volume in x of a unit cube in t.
     """
@@ -94,7 +94,7 @@ def is_finite(box: Box) -> Numbers:
 
 
 def extent(points: Numbers, used: Numbers, trimmed: float = 0.0) -> Box:
-    """The box that holds the `used` rows, less a share at each end of any axis that can spare it."""
+    """The box round the `used` rows, less a share at each end of any axis that can spare it."""
     xp, count = namespace(points, used), used.sum()
     ordered = xp.sort(xp.where(used[:, None], points, np.inf), axis=0)
     skipped = (trimmed * count).astype(int)

@@ -1,4 +1,4 @@
-"""Fit the envelope of an open domain: a Gaussian, and for a product of factors, a shape for each."""
+"""Fit the envelope of an open domain: a Gaussian, and for a product, each factor's shape."""
 
 import numpy as np
 

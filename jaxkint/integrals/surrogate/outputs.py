@@ -1,4 +1,4 @@
-"""Many outputs at once: a model for each of their leading combinations, and weights for the rest."""
+"""Many outputs: a model for each of their leading combinations, and weights for the rest."""
 
 import numpy as np
 

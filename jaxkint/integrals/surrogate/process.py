@@ -72,7 +72,7 @@ class Process(NamedTuple):
         return namespace(inputs).exp(self.settings.power * inputs.log_envelope) * inputs.live
 
     def embed(self, t: Numbers) -> tuple[Numbers, Numbers]:
-        """z, and its derivative in the bends. Each is ``(n, d, 1)``, or ``(n, d, 2)`` for circles."""
+        """z and its derivative in the bends: ``(n, d, 1)``, or ``(n, d, 2)`` with circles."""
         xp = namespace(t)
         # The quotients below have a limit at zero, which this stays close to.
         bend = xp.tanh(xp.where(abs(self.settings.bend) < 1e-3, 1e-3, self.settings.bend))
