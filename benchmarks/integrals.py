@@ -166,8 +166,8 @@ def ridge(profile, rates):
     return lambda x: profile(x @ rates), weights @ profile(nodes)
 
 
-def held_out_problems(d):
-    """No setting was chosen on these. Those marked * are products of one factor an axis."""
+def tuning_problems(d):
+    """Settings were chosen on these and the above. A * marks a product of one factor an axis."""
     box, zero, fading = (0, 1), np.zeros(d), 0.75 ** np.arange(d)
     normal, uniform = independent(stats.norm(), d), independent(stats.uniform(), d)
     skewed, mid = independent(stats.beta(1.25, 1), d), np.linspace(0.35, 0.55, d)
@@ -214,5 +214,55 @@ def held_out_problems(d):
             *normal,
             lambda x: narrow.pdf(x - 0.4 * fading).prod(1) + linked.pdf(x + 0.4 * fading),
             2.0,
+        ),
+    }
+
+
+def held_out_problems(d):
+    """No setting was chosen on these."""
+    box, zero, fading = (0, 1), np.zeros(d), 1 / np.arange(1, d + 1) ** 0.5
+    normal, uniform = independent(stats.norm(), d), independent(stats.uniform(), d)
+    skewed, wide = independent(stats.beta(1, 1.2), d), independent(stats.logistic(0, 0.65), d)
+    mid, signs = np.linspace(0.6, 0.4, d), (-1.0) ** np.arange(d)
+    bell = product(gaussian(0.5), mid, 0, 1)
+    wave = oscillatory(3 * fading)
+    equal = stats.multivariate_normal(zero, 0.35 * np.eye(d) + 0.15)
+    narrow, nodes = stats.norm(0, 0.7), np.polynomial.hermite_e.hermegauss(200)
+
+    def along_a_line(profile):
+        """A normal density times a function of one direction, which is itself normal."""
+        truth = nodes[1] @ profile(0.7 * np.linalg.norm(fading) * nodes[0]) / nodes[1].sum()
+        return lambda x: narrow.pdf(x).prod(1) * profile(x @ fading), truth
+
+    def funnel(x):
+        widths = np.where(np.arange(d) == 1, np.exp(0.25 * x[:, :1]), 1)
+        return (narrow.pdf(x / widths) / widths).prod(1)
+
+    return {
+        "box: hyperbolic peak*": Integral(
+            *skewed, *product(lambda t: 1 / np.cosh(4 * t), mid, 0, 1), box
+        ),
+        "box: roots*": Integral(*uniform, *product(lambda t: np.sqrt(1 + t), mid, 0, 1), box),
+        "box: Gaussian ridge": Integral(
+            *uniform, *ridge(lambda s: np.exp(-(s**2)), 1.5 * signs * fading), box
+        ),
+        "box: reciprocal": Integral(*skewed, *ridge(lambda s: 1 / (0.5 + s), fading), box),
+        "box: cosine": Integral(*skewed, *wave, box),
+        "box: bell and wave": Integral(
+            *uniform, lambda x: 4 * bell[0](x) + wave[0](x), 4 * bell[1] + wave[1], box
+        ),
+        "skew normal factors*": Integral(
+            *normal, lambda x: stats.skewnorm(-2, 0.5, 0.85).pdf(x).prod(1), 1.0
+        ),
+        "hyperbolic factors*": Integral(
+            *wide, lambda x: stats.hypsecant(0.1, 0.45).pdf(x).prod(1), 1.0
+        ),
+        "logistic likelihood": Integral(
+            *normal, *along_a_line(lambda s: 1 / (1 + np.exp(1 - 2 * s)))
+        ),
+        "mean of a square": Integral(*wide, lambda x: (x * x).sum(1) * equal.pdf(x), d / 2),
+        "funnel": Integral(*normal, funnel, 1.0),
+        "unequal normals": Integral(
+            *normal, lambda x: equal.pdf(x + 0.2) + 0.5 * narrow.pdf(x - 0.3 * signs).prod(1), 1.5
         ),
     }

@@ -1,66 +1,17 @@
-"""A million points: the default integral, one grid sum, and a large posterior."""
+"""A million points: one grid sum, and a large posterior."""
 
 import argparse
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import ndimage, special, stats
+from scipy import ndimage, special
 
 import jaxkint as jk
-from benchmarks.harness import own_peak_bytes, peak_gigabytes, rmse, show, show_machine, timed, warm
-from benchmarks.integrals import problems
+from benchmarks.harness import own_peak_bytes, rmse, show, show_machine, timed, warm
 
 MILLION = 1_000_000
 BANDWIDTH = 0.1
 CHECKED_ROWS = 2000
-
-
-def million_point_integral():
-    problem = problems(2)["Gaussian, bump"]
-    x = problem.draw(np.random.default_rng(0), MILLION)
-    return float(jk.integrate(problem.phi(x), x).stderr)
-
-
-def integral(replicates=3):
-    gigabytes = peak_gigabytes("benchmarks.scale", "million_point_integral")
-    rows = []
-    cases = [(2, "Gaussian, bump", 100_000)] + [
-        (d, name, MILLION)
-        for d, name in [
-            (2, "Gaussian, bump"),
-            (2, "heavy-tailed, peak"),
-            (2, "clustered, two bumps"),
-            (2, "box: Markov, Gaussian"),
-            (1, "Gaussian, bump"),
-            (3, "Gaussian, bump"),
-        ]
-    ]
-    for d, name, n in cases:
-        problem, runs = problems(d)[name], []
-        for seed in range(replicates):
-            x = problem.draw(np.random.default_rng(seed), n)
-            values = problem.phi(x)
-            result, seconds = timed(
-                lambda v, x, p=problem: jk.integrate(v, x, bounds=p.bounds), values, x
-            )
-            # The standard error that importance sampling would have on independent points.
-            baseline = np.std(values / problem.density(x)) / np.sqrt(n)
-            runs.append([float(result.value) - problem.truth, result.stderr, baseline, seconds])
-        error, stderr, baseline, seconds = np.transpose(runs)
-        rows.append(
-            {
-                "problem": name,
-                "d": d,
-                "n": n,
-                "seconds": seconds.min(),
-                "gain": baseline.mean() / rmse(error),
-                "stderr / RMSE": stderr.mean() / rmse(error),
-            }
-        )
-    show("The default integral with its error bar", rows)
-    x = np.random.default_rng(0).normal(size=(2, 25_000))
-    print(f"\nPeak memory at a million points, d = 2: {gigabytes:.2f} GB")
-    print(f"scipy.stats.gaussian_kde at 25,000 points: {timed(stats.gaussian_kde(x), x)[1]:.1f} s")
 
 
 def finufft_sum(x, tolerance):
@@ -127,7 +78,7 @@ def posterior():
 
 
 if __name__ == "__main__":
-    parts = {"integral": integral, "grid": grid, "posterior": posterior}
+    parts = {"grid": grid, "posterior": posterior}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     part = parts[parser.parse_args().part]

@@ -65,7 +65,7 @@ def smooth(replicates):
         "Gain over importance sampling",
         table.pivot(index="problem", columns="d", values="IS").reset_index(),
     )
-    show("Each problem", table)
+    show("The least coverage", table.nsmallest(4, "covered"))
     summarise("By domain", table, ["domain", "d"], ["IS", "GP"])
     summarise("With no products", table[~table["product"]], ["domain", "d"], ["IS", "GP"])
 
@@ -125,10 +125,9 @@ def rough(replicates):
             best = min(row["Balanced"], row["plain"])
             rows.append({"integrand": name, "d": d, "design": design, "best": best} | row)
     table = pd.DataFrame(rows)
-    show(
-        "Gain over the better",
-        table.pivot(index="integrand", columns=["design", "d"], values="best").reset_index(),
-    )
+    table["case"] = table.design + ", d = " + table.d.astype(str)
+    gains = table.pivot(index="integrand", columns="case", values="best")
+    show("Gain over the better", gains.reset_index())
     summarise("By design", table, ["design"], ["best", "Balanced", "plain"])
 
 
@@ -172,7 +171,7 @@ def sizes(replicates):
     rows = []
     for d in (2, 3):
         problems = {
-            "smooth": integrals.held_out_problems(d)["Student"],
+            "smooth": integrals.tuning_problems(d)["Student"],
             "kink": integrals.hard_problems(d)["box: kink"],
         }
         for (name, problem), n in itertools.product(
@@ -194,7 +193,7 @@ def times(replicates):
     for name, y, x, bounds in [
         ("smooth, box", np.exp(box.prod(1)), box, BOX),
         ("rough, box", box.max(1), box, BOX),
-        ("open", integrals.held_out_problems(3)["Student"].phi(normal), normal, None),
+        ("open", integrals.tuning_problems(3)["Student"].phi(normal), normal, None),
     ]:
         first, later = first_and_warm(lambda: jk.integrate(y, x, bounds=bounds))  # noqa: B023
         rows.append({"integrand": name, "first": first, "warm": later})

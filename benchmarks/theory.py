@@ -109,7 +109,7 @@ def selection(n=500, replicates=8):
     show("Averages", table.iloc[:, 2:].agg(["mean", gmean]).reset_index())
 
 
-def regional_risk(replicates=400):
+def regional_risk(replicates=150):
     rows = []
     for shift in regression.SHIFTS:
         for noise, options in LOSSES.items():

@@ -25,6 +25,13 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)) else np
 
 
+def known_in_double(tree: Any) -> Any:
+    """Known arrays as NumPy's, with floats as float64. A traced tree is left as it is."""
+    if is_traced(tree):
+        return tree
+    return jax.tree.map(lambda a: np.asarray(a, float if a.dtype.kind == "f" else None), tree)
+
+
 def held(tree: Any) -> Any:
     """With no derivative. Known values are left as they are."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

@@ -1,6 +1,7 @@
 """Section 4: the regional risk of a misspecified least-squares fit."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -67,7 +68,6 @@ def fit(rng, shift, centers, quotient=QUOTIENT, covariates=COVARIATES, held_out=
 @functools.partial(jax.jit, static_argnums=3)
 def estimates(x, loss, centers, shift) -> list[jk.Estimate]:
     methods = (
-        jk.Balanced(),
         jk.LeaveOneOut(),
         jk.PlugIn(),
         jk.ImportanceSampling(dist.Normal(shift)),
@@ -76,7 +76,10 @@ def estimates(x, loss, centers, shift) -> list[jk.Estimate]:
 
 
 def by_method(data: Fit, centers, shift) -> dict[str, jk.Estimate]:
-    results = estimates(data.x, (data.y - data.predicted) ** 2, centers, shift)
+    loss = (data.y - data.predicted) ** 2
+    with warnings.catch_warnings(action="ignore", category=jk.AccuracyWarning):
+        default = jk.region_risk(data.x, loss, centers, DISPERSION)
+    results = [default, *estimates(data.x, loss, centers, shift)]
     return dict(zip(("jaxkint", "KDE-LOO", "KDE", "oracle"), results, strict=True))
 
 

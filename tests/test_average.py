@@ -60,6 +60,13 @@ def test_distributions(over, options, truth, most, rng):
     assert result.stderr < most
 
 
+def test_a_heavy_tail_and_a_parameter_with_more_digits_than_float32(rng):
+    x, share = rng.lognormal(0, 1.5, 300), rng.random(300)
+    assert jk.average(x, x, over=dist.LogNormal()).value == close(np.exp(0.5), rel=1e-5)
+    result = jk.average(share, 1.7e9 + 3600 * share, over=dist.Normal(1.7e9 + 1000, 200))
+    assert result.value == close(1000 / 3600, rel=1e-5)
+
+
 def test_distributions_by_name(rng):
     table = pd.DataFrame({"b": rng.normal(size=400), "a": rng.uniform(-3, 3, 400)})
     over = {"a": dist.Normal(1, 0.5), "b": dist.Normal(0, 0.5)}
@@ -103,7 +110,7 @@ def test_tables_with_text_categories_integers_and_a_constant(rng):
         (test.town == "north").mean(), abs=0.01
     )
     with pytest.warns(jk.AccuracyWarning, match="UNREACHED"):
-        jk.shift_weights(train, test.assign(town=np.where(np.arange(400) < 30, "east", test.town)))
+        jk.shift_weights(train, test.assign(town=np.where(np.arange(400) < 4, "east", test.town)))
 
 
 @pytest.mark.parametrize("method", [jk.Surrogate(), jk.Balanced(), jk.MonteCarlo()])

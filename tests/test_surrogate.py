@@ -140,6 +140,12 @@ def test_noise_and_sobol_designs_do_not_lose_to_the_plain_average(rng):
         assert rmse([jk.integrate(y, x, **BOX) for x, y in cases], truth) < plain / 0.9
 
 
+def test_points_that_are_thin_near_every_side(rng):
+    for x in rng.beta(2, 2, (4, 300, 10)):
+        values = ((x - 0.5) ** 4).sum(1) + 0.02 * rng.normal(size=300)
+        assert right(jk.integrate(values, x, **BOX), 0.125)  # the plain average is near 0.054
+
+
 def test_row_order_and_units_do_not_matter(rng):
     x = rng.random((600, 2))
     values = np.sqrt(0.1 + x[:, 0] * x[:, 1]) + 0.01 * rng.normal(size=600)

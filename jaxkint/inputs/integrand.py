@@ -105,6 +105,10 @@ def call_on_point(function: Callable, point: Any, labels: tuple) -> Any:
             return function(dict(zip(labels, point, strict=True)))
     try:
         return function(point)
+    except AttributeError as error:
+        if any(repr(label) in str(error) or str(error).endswith(f" {label}") for label in labels):
+            error.add_note("Index a row by name, as in row['age'], and not row.age.")
+        raise
     except (TypeError, IndexError) as error:
         if not labels or isinstance(error, NOT_JAX):
             raise

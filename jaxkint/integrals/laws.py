@@ -14,12 +14,12 @@ from jaxkint.inputs.sample import Form
 from jaxkint.integrals.nodes import FINE_POINTS, SETS, condense
 from jaxkint.integrals.targets import Cloud, Product, line_rule, nodes_per_axis
 from jaxkint.loops import is_staged
-from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
+from jaxkint.numerics import Numbers, held, is_traced, known_in_double, matmul, namespace
 from jaxkint.sobol import uniform_points
 
 _DRAWS_TO_LOCATE = 4096
-# The rules reach this many times as far as those draws did.
-_REACH = 4.0
+# The rules reach from this to this many times as far as those draws did: more for heavy tails.
+_REACH = (4.0, 1000.0)
 _MIN_NODES = 256
 _MIN_DRAWS_INSIDE = 1024
 _NODES_TO_MATCH = 4096
@@ -47,7 +47,7 @@ class Law(NamedTuple):
                 blocks.append(part.loc + matmul(standard, part.scale_tril.T))
             else:
                 blocks.append(part.sample(jax.random.key(k), (count,)).reshape(count, width))
-        return _known(jnp.concatenate(blocks, axis=1) * 1.0)
+        return known_in_double(jnp.concatenate(blocks, axis=1) * 1.0)
 
     def support(self) -> tuple[Numbers, Numbers]:
         """The corners ``(d,)`` of the box outside which the density is zero, as far as it says."""
@@ -55,7 +55,9 @@ class Law(NamedTuple):
             [jnp.broadcast_to(side, part.shape()).ravel() for side in support_of(part)]
             for part, _ in self.parts
         ]
-        lower, upper = (_known(jnp.concatenate(side) * 1.0) for side in zip(*sides, strict=True))
+        lower, upper = (
+            known_in_double(jnp.concatenate(side) * 1.0) for side in zip(*sides, strict=True)
+        )
         return lower, upper
 
     def log_densities(self, points: Numbers) -> Numbers:
@@ -69,7 +71,7 @@ class Law(NamedTuple):
             mask = possible.reshape(possible.shape + (1,) * len(part.event_shape))
             found = jnp.where(possible, part.log_prob(jnp.where(mask, shaped, stand_in)), -np.inf)
             logs.append(found.reshape(len(points), -1))
-        return _known(jnp.concatenate(logs, axis=1))
+        return known_in_double(jnp.concatenate(logs, axis=1))
 
 
 def support_of(density: Any) -> tuple[Any, Any]:
@@ -127,6 +129,14 @@ def read_law(over: Any, form: Form) -> Law:
 
 def target_of(law: Law, domain: Domain) -> tuple[Product | Cloud, Numbers]:
     """The part of `law` within the domain, in the sample's frame; and that part's mass."""
+    if is_staged((law.parts, domain)):
+        return _target_of(law, domain)
+    # A parameter such as a timestamp has more digits than float32.
+    with jax.enable_x64(True):
+        return _target_of(law, domain)
+
+
+def _target_of(law: Law, domain: Domain) -> tuple[Product | Cloud, Numbers]:
     if domain.region is not None or not law.is_product:
         draws, inside = domain.admit(law.draw(FINE_POINTS))
         if not is_traced(inside) and inside.sum() < _MIN_DRAWS_INSIDE:
@@ -139,7 +149,8 @@ def target_of(law: Law, domain: Domain) -> tuple[Product | Cloud, Numbers]:
     draws = held(law.draw(_DRAWS_TO_LOCATE))
     xp = namespace(draws)
     first, low, centre, high, last = xp.quantile(draws, xp.asarray([0, 0.25, 0.5, 0.75, 1]), axis=0)
-    spread, reach = high - low, _REACH * xp.maximum(centre - first, last - centre)
+    spread, furthest = high - low, xp.maximum(centre - first, last - centre)
+    reach = furthest * ((furthest / spread) ** 1.5).clip(*_REACH)
     start, end = law.support()
     nodes, weights = _rules(law.log_densities, centre, spread, reach, start, end)
     missed = abs(weights.sum(0) - 1).sum()
@@ -195,16 +206,12 @@ def _rules(
     """For each axis, nodes from `start` to `end`, and the mass that each stands for."""
     xp = namespace(centre, start, end)
     centre = held(xp.clip(centre, start, end))
-    ends = [xp.maximum(start, centre - reach), xp.minimum(end, centre + reach)]
+    first, last = xp.maximum(start, centre - reach), xp.minimum(end, centre + reach)
     count = max(nodes_per_axis(len(centre)), _MIN_NODES)
-    steps, lengths = line_rule(*((side - centre) / spread for side in ends), count)
+    steps, lengths = line_rule((first - centre) / spread, (last - centre) / spread, count)
     logs = log_densities(centre + spread * steps)
     xp = namespace(logs)
     # Rounding can put the outermost node on a side, where a density may be infinite.
     return centre + spread * steps, spread * lengths * xp.exp(
         xp.where(logs < np.inf, logs, -np.inf)
     )
-
-
-def _known(array: Numbers) -> Numbers:
-    return array if is_staged(array) else np.asarray(array, float)

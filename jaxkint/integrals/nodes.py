@@ -14,6 +14,7 @@ from jaxkint.numerics import (
     Numbers,
     held,
     is_traced,
+    known_in_double,
     matmul,
     namespace,
     safe_divide,
@@ -79,9 +80,7 @@ def condense(points: Numbers, used: Numbers, terms: int = _TERMS) -> Cloud:
     At most this many `terms` are matched. Those of high degree would rest on the tails, if any.
     """
     sets = points.reshape(SETS, -1, points.shape[1])
-    rows, weights = _condense(sets, used.reshape(SETS, -1), terms)
-    if not is_traced(weights):
-        rows, weights = np.asarray(rows), np.asarray(weights, float)
+    rows, weights = known_in_double(_condense(sets, used.reshape(SETS, -1), terms))
     nodes = namespace(sets, rows).take_along_axis(sets, rows[..., None], axis=1)
     return Cloud(nodes, weights / weights.sum(1, keepdims=True) / SETS, is_sample=False)
 

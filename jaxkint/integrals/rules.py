@@ -23,7 +23,7 @@ def under_density(rule: Rule, density: Numbers, mass: Numbers) -> Rule:
     """The rule for volume times a `density` ``(n,)``, whose integral over the domain is `mass`."""
     xp = namespace(rule, density, mass)
     # The edge is judged by the mass that is found, and a few levels of a covariate are enough.
-    suspicion = {flag: level for flag, level in rule.suspicion.items() if flag != Flag.EDGE}
+    suspicion: dict = {flag: level for flag, level in rule.suspicion.items() if flag != Flag.EDGE}
     code = rule.code & ~np.int32(Flag.TOO_FEW)
     rule = dataclasses.replace(rule, suspicion=suspicion, code=code).times(density)
     finite = dataclasses.replace(rule, weights=xp.where(xp.isinf(rule.weights), 0, rule.weights))
@@ -48,9 +48,9 @@ def unreached_share(
     past = matmul(shares, ((others < lowest - slack) | (others > highest + slack)) * 1.0)
     # With no shift, 2 / n of a column is past its ends. Chance adds to that.
     chance = (2 + math.log(len(past))) * (2 / n + matmul(shares, shares))
-    # A level that no point has is not a matter of degree.
-    tolerated = xp.where(highest > lowest, _MAX_MISSING_MASS, 0)
-    return xp.where(past > xp.maximum(chance, tolerated), past, 0).max()
+    # A level that no point has is wholly unknown, so it matters unless it is too rare to be seen.
+    tolerated = xp.where(highest > lowest, xp.maximum(chance, _MAX_MISSING_MASS), 1.5 / n)
+    return xp.where(past > tolerated, past, 0).max()
 
 
 def rule_of_match(found: Match, unreached: Numbers, groups: Numbers) -> Rule:

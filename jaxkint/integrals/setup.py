@@ -63,8 +63,9 @@ class Setup(eqx.Module):
         if is_traced(code) or not (np.asarray(code) & Flag.TOO_FEW).any():
             return
         rows = self.domain.sample.points[self.domain.inside]
+        where = "" if self.domain.inside.all() else " within the bounds and any region,"
         raise ValueError(
-            f"x has only {len(np.unique(rows, axis=0))} distinct points in {rows.shape[1]} "
+            f"x has only {len(np.unique(rows, axis=0))} distinct points{where} in {rows.shape[1]} "
             f"dimensions, but at least {self.method.min_points(rows.shape[1])} are needed."
         )
 

@@ -157,7 +157,7 @@ def shift_weights(x_train: Any, x_test: Any) -> Numbers:
     0.5
     """
     train, test, _ = read_tables(x_train, x_test, ("x_train", "x_test"))
-    require_rows(*train.points.shape, 3, "x_train")
+    require_rows(len(train.points), train.points.shape[1], 3, "x_train")
     domain = read_domain(train, None, None, None, None)
     _, rule, unreached = estimators.match_target(domain, sample_target(domain, test, "x_test"))
     if not is_traced(unreached) and math.isclose(unreached, 1):

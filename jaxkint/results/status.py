@@ -60,7 +60,7 @@ _MESSAGES = {
     Flag.HEAVY_TAIL: "the function's tail looks too heavy for it to have a variance",
     Flag.IMPROPER: "the model is not normalised, so its evidence has an arbitrary constant",
     Flag.ROUGH_MASS: "the mass under the density could not be measured reliably",
-    Flag.UNREACHED: "the data do not reach enough of the region",
+    Flag.UNREACHED: "too few points lie where the target does",
     Flag.SEARCH_EDGE: "the best bandwidth lies at the edge of those searched",
     Flag.QUADRATURE: "the quadrature's error is not small beside the terms",
     Flag.MODES: "the density has several modes, and the draws may not give each its share",

@@ -15,6 +15,8 @@ from jaxkint.results.status import Flag, flag_if
 
 # Held-out residuals under this share of the values' spread leave the weights nothing to add.
 _WELL_FITTED = 0.02
+# In more dimensions the weights lean towards the sample, and their replicates do not show it.
+_MAX_WEIGHTED_DIMENSION = 4
 # An error bar past this share of the values' spread rests on under 16 effective points.
 _MAX_SHARE_OF_SPREAD = 0.25
 # If the weights find less of the envelope than this, the model is mostly a guess.
@@ -64,9 +66,10 @@ def answer(
         code = xp.where(is_open, plain.code, rule.code)
         # Where events are rare, the points that the weights favour may happen to show none.
         noise = xp.exp(fit.process.settings.log_noise[:2]).sum() * (rule.weights @ rule.weights)
-        plain = plain._replace(
-            stderr=xp.maximum(plain.stderr, xp.sqrt(noise * ~is_open)), code=code
-        )
+        # A difference that the model's error bar cannot explain is a bias of the weights.
+        bias = xp.maximum((plain.value - joint.value) ** 2 - joint.stderr**2, 0)
+        variance = xp.maximum(plain.stderr**2, noise * ~is_open) + xp.nan_to_num(bias) * ~is_open
+        plain = plain._replace(stderr=xp.sqrt(variance), code=code)
         blended = _blend(joint._replace(code=joint.code | rule.code), plain)
 
         def guess(_: Answer) -> Answer:
@@ -75,7 +78,8 @@ def answer(
         return when(~(found > _MIN_SHARE_FOUND), guess, blended)
 
     misfit = xp.sqrt(fit.held_out @ fit.held_out / fit.inputs.live.sum())
-    enough = (misfit < _WELL_FITTED) | xp.isfinite(misfit) & checks.is_even(fit, data)
+    no_help = checks.is_even(fit, data) | (len(data.periodic) > _MAX_WEIGHTED_DIMENSION)
+    enough = (misfit < _WELL_FITTED) | xp.isfinite(misfit) & no_help
     enough &= ~is_open & (len(y) == len(fit.rows)) & data.spans_domain
     found = when(~enough, with_weights, alone)
 

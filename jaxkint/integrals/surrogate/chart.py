@@ -54,6 +54,10 @@ class Chart(NamedTuple):
         unit = xp.where(upper > lower, (upper - lower) / 2, 1)
         return cls((lower + upper) / 2, xp.diag(1 / unit), unit, 0 * unit, 0 * unit)
 
+    def is_shaped(self) -> Numbers:
+        """Whether the envelope is more than a Gaussian."""
+        return self.shape is not None and self.shape.coefficients.any()
+
     def place(self, points: Numbers) -> Numbers:
         """The t of each row."""
         return ((points - self.origin) @ self.matrix).clip(-FURTHEST, FURTHEST)
@@ -82,7 +86,7 @@ class Chart(NamedTuple):
         ends = [
             2 * ((side - self.origin) / self.unit).clip(-_LAST_NODE, _LAST_NODE) for side in target
         ]
-        nodes, weights = line_rule(*ends, nodes_per_axis(len(finite)))
+        nodes, weights = line_rule(ends[0], ends[1], nodes_per_axis(len(finite)))
         sides = xp.where(finite, target.upper - target.lower, 1)
         missed = xp.zeros(()) if self.shape is None else self.shape.in_question
         return Product(nodes / 2, weights / 2 * self.unit / sides, missed)

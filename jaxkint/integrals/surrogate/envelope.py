@@ -49,19 +49,19 @@ def chart_of_envelope(
         upper = (np.eye(d)[rows].T * found.coefficients[d:]) @ np.eye(d)[columns]
         gaussian = 2 * found.coefficients[:d], upper + upper.T
         misfit = ((found.weights - shares) ** 2).sum() / _spare(d + free.sum(), shares) ** 2
-        return _chart_of_gaussian(centre, spread, *gaussian, box, opened), misfit
+        principal = unbounded.all() & (rows != columns).any()
+        chart = _chart_of_gaussian(centre, spread, *gaussian, box, opened, principal)
+        return chart._replace(shape=_shape(chart, points, sizes, shares, box)), misfit
 
-    upright, misfit = fit(np.arange(d), np.arange(d))
-    chart = upright._replace(shape=_shape(upright, points, sizes, shares, box))
+    chart, misfit = fit(np.arange(d), np.arange(d))
     if not 1 < d <= _MAX_TURNED_AXES:
         return chart
 
     def turn(chart: Chart) -> Chart:
         turned, left = fit(*np.triu_indices(d))
-        return choose(left < _GAIN_TO_TURN * misfit, turned._replace(shape=chart.shape), chart)
+        return choose((left < _GAIN_TO_TURN * misfit) | turned.is_shaped(), turned, chart)
 
-    assert chart.shape is not None
-    return when((unbounded.sum() > 1) & ~chart.shape.coefficients.any(), turn, chart)
+    return when((unbounded.sum() > 1) & ~chart.is_shaped(), turn, chart)
 
 
 def _spare(parameters: Numbers, shares: Numbers) -> Numbers:
@@ -70,14 +70,20 @@ def _spare(parameters: Numbers, shares: Numbers) -> Numbers:
 
 
 def _chart_of_gaussian(
-    centre: Numbers, spread: Numbers, slope: Numbers, precision: Numbers, box: Box, opened: Numbers
+    centre: Numbers,
+    spread: Numbers,
+    slope: Numbers,
+    precision: Numbers,
+    box: Box,
+    opened: Numbers,
+    principal: Numbers,
 ) -> Chart:
     xp = namespace(centre, box)
     unbounded = xp.isinf(box.lower) & xp.isinf(box.upper)
     vectors = eigenvectors(precision)
     values = xp.maximum(((vectors @ precision) * vectors).sum(1), _MAX_WIDENING**-2)
     peak = centre + spread * (vectors.T @ (vectors @ slope / values))
-    # The symmetric root turns the axes least.
+    # The symmetric root leaves alone the axes that have a side.
     root = (vectors.T * xp.sqrt(values)) @ vectors
     # Where the peak lies past a side, the envelope falls from that side, and more steeply.
     origin = peak.clip(box.lower, box.upper)
@@ -87,6 +93,8 @@ def _chart_of_gaussian(
     alone = xp.where(unbounded, 1, xp.diag(root))
     log_turned = xp.log(values).sum() / 2 - xp.log(alone).sum()
     stretch = xp.where(unbounded, xp.exp(log_turned / xp.maximum(unbounded.sum(), 1)), alone)
+    # Otherwise the principal axes are best, as a skew or a ridge tends to lie along one.
+    root = xp.where(principal, vectors.T * xp.sqrt(values), root)
     matrix, unit = root / spread[:, None] / deviations, spread * deviations / stretch
     closed = Chart.spanning(*(xp.where(opened, 0, side) for side in box))
     return choose(opened, Chart(origin, matrix, unit, fall * deviations, deviations**2), closed)
@@ -96,7 +104,8 @@ def no_shape(rows: int, like: Numbers) -> Shape:
     """A shape of zero, with as many terms as these rows can afford."""
     xp, d = namespace(like), len(like)
     terms = min(_MAX_TERMS, max(rows // (_ROWS_PER_TERM * d), 3))
-    return Shape(xp.zeros((d, terms)), *xp.ones((2, d, terms - 1)), xp.zeros(()))
+    ones = xp.ones((d, terms - 1))
+    return Shape(xp.zeros((d, terms)), ones, ones, xp.zeros(()))
 
 
 def _shape(chart: Chart, points: Numbers, sizes: Numbers, shares: Numbers, box: Box) -> Shape:

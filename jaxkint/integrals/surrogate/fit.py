@@ -24,7 +24,7 @@ from jaxkint.integrals.surrogate.likelihood import (
 )
 from jaxkint.integrals.surrogate.process import Inputs, Process
 from jaxkint.integrals.surrogate.product import multiplied_if_better
-from jaxkint.integrals.surrogate.trend import additive_trend
+from jaxkint.integrals.surrogate.trend import additive_trend, guard_uneven_axes
 from jaxkint.integrals.targets import Box
 from jaxkint.linalg import inverse_from_root, inverse_root
 from jaxkint.loops import in_chunks, iterate, take, when
@@ -149,7 +149,7 @@ def _with_settings(
     stages = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
     process = best_start(process, *take((inputs, y, groups), slice(stages[0][0])))
     for size, steps in stages[: 1 + sum(size < len(y) for size, _ in stages)]:
-        stage = take((inputs, y, groups), slice(size))
+        stage: tuple[Inputs, Numbers, Numbers] = take((inputs, y, groups), slice(size))
         process, misfit = most_likely(process, *stage, steps, len(y))
     return when(misfit > _ROUGH, lambda found: smoother_if_better(found, *stage, misfit), process)
 
@@ -224,9 +224,14 @@ def _first_process(
     else:
         nodes, weights, reach = t, live[:, None] * xp.ones(d), extent(t, live)
     trend = additive_trend(nodes, weights, reach, m, closed)
+    if data.spans_box:
+        trend = guard_uneven_axes(trend, t, live)
     if 1 < d <= _MAX_MULTIPLIED_AXES:
         trend = multiplied_if_better(
             trend, chart, (nodes, weights), *take((t, y, live), slice(_PRODUCT_ROWS))
         )
     periodic = xp.asarray(data.periodic) if any(data.periodic) else None
-    return Process(chart, trend, first_settings(d, y), periodic)
+    settings = first_settings(d, y)
+    # An envelope fills less of its chart than a box does.
+    settings = settings._replace(log_length=settings.log_length - 1.0 * ~closed)
+    return Process(chart, trend, settings, periodic)

@@ -17,7 +17,7 @@ from jaxkint.integrals.surrogate.fit import Data, fit_values
 from jaxkint.integrals.targets import Target
 from jaxkint.kernels import Kernel
 from jaxkint.loops import careful_arithmetic, each, is_staged, one_blas_thread
-from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
+from jaxkint.numerics import Numbers, held, is_traced, known_in_double, matmul, namespace
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.weights.balanced import Balanced
@@ -149,13 +149,13 @@ def _in_double(function: Callable[..., Any], *args: Any, compiled: bool = False)
     arrays, rest = eqx.partition(args, eqx.is_array)
     if not (compiled or is_staged(arrays)):
         with careful_arithmetic(), one_blas_thread():
-            return function(*eqx.combine(_widen(jax.device_get(arrays)), rest))
+            return function(*eqx.combine(known_in_double(arrays), rest))
     dtype = jax.dtypes.canonicalize_dtype(float)
 
     @jax.custom_batching.sequential_vmap
     def run(arrays: Any) -> Any:
         with jax.enable_x64(True), careful_arithmetic():
-            return _cast(_compiled(function, eqx.combine(_widen(arrays), rest)), dtype)
+            return _cast(_compiled(function, eqx.combine(_cast(arrays, np.float64), rest)), dtype)
 
     return run(jax.tree.map(jnp.asarray, arrays))
 
@@ -167,10 +167,6 @@ def _compiled(function: Callable[..., Any], args: tuple) -> Any:
 
 def _cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, tree)
-
-
-def _widen(tree: Any) -> Any:
-    return _cast(tree, np.float64)
 
 
 def _narrow(tree: Any) -> Any:

@@ -94,7 +94,8 @@ class Process(NamedTuple):
         chosen = xp.exp(settings.log_variance[:, None] + settings.log_decay[:, None] * degrees)
         # Coefficients already fitted to these values are free, so held-out errors count them.
         free = xp.concatenate([fitted.ravel() / xp.maximum(fitted.sum(), 1), np.ones(2)])
-        return chosen, xp.pad(chosen.ravel(), (0, 2)) + _FREE_VARIANCE * free
+        guarded = self.trend.unshrunk / len(fitted)
+        return chosen, xp.pad((chosen + guarded).ravel(), (0, 2)) + _FREE_VARIANCE * free
 
     def noise(self, inputs: Inputs) -> Numbers:
         """The variance that each point has by itself."""

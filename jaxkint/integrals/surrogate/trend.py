@@ -6,6 +6,8 @@ each c_kj. All but the first are multiplied by the envelope. With c = 0 the tren
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxkint.integrals.surrogate.chart import Chart
 from jaxkint.integrals.targets import Box, Product
 from jaxkint.loops import scan
@@ -15,6 +17,9 @@ _MAX_DEGREE = 12
 _MAX_FEATURES = 160
 # Past the data only this degree continues, as higher ones would explode.
 _EXTRAPOLATED_DEGREE = 2
+_GUARDED_DEGREE = 4
+# An even axis passes this once in some hundreds of samples.
+_UNEVEN = 12.0
 
 
 class Trend(NamedTuple):
@@ -23,6 +28,7 @@ class Trend(NamedTuple):
     recurrence: Numbers  # (degree, 3, d)
     reach: Box  # past which the higher degrees are constant
     coefficients: Numbers  # (d, degree)
+    unshrunk: Numbers  # (d, degree), the terms that the likelihood may not drop
     has_constant: Numbers  # false on an open domain, where a constant has no integral
 
     def polynomials(self, t: Numbers) -> Numbers:
@@ -61,6 +67,20 @@ class Trend(NamedTuple):
         return xp.concatenate([slopes, before[:, -1:], one * self.has_constant], axis=1)
 
 
+def guard_uneven_axes(trend: Trend, t: Numbers, live: Numbers) -> Trend:
+    """Keep the low degrees of each axis along which the points are not spread as the target is.
+
+    Terms too small to be noticed one by one would otherwise add up to a bias.
+    """
+    (d, degree), count = trend.coefficients.shape, live.sum()
+    means = (trend.polynomials(t)[..., :2] * live[:, None, None]).sum(0) / count
+    # By chance each is chi-squared with 2 degrees of freedom.
+    imbalance = count * (means**2).sum(1)
+    uneven = (imbalance > _UNEVEN) | (imbalance.mean() > 2 + _UNEVEN / d**0.5)
+    guarded = uneven[:, None] & (np.arange(degree) < _GUARDED_DEGREE) & trend.has_constant
+    return trend._replace(unshrunk=guarded)
+
+
 def additive_trend(nodes: Numbers, weights: Numbers, reach: Box, n: int, closed: Numbers) -> Trend:
     """Stieltjes's procedure, for the measure with these `nodes` and `weights` on each axis."""
     xp, d = namespace(nodes, weights), nodes.shape[1]
@@ -77,4 +97,4 @@ def additive_trend(nodes: Numbers, weights: Numbers, reach: Box, n: int, closed:
         return (current, raised * inverse, norm), xp.stack([centre, back, inverse])
 
     recurrence = scan(raise_degree, (0 * nodes, 1 + 0 * nodes, xp.zeros(d)), xp.arange(degree))
-    return Trend(recurrence, reach, xp.zeros((d, degree)), closed)
+    return Trend(recurrence, reach, xp.zeros((d, degree)), xp.zeros((d, degree), bool), closed)
