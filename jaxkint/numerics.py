@@ -29,7 +29,8 @@ def known_in_double(tree: Any) -> Any:
     """Known arrays as NumPy's, with floats as float64. A traced tree is left as it is."""
     if is_traced(tree):
         return tree
-    return jax.tree.map(lambda a: np.asarray(a, float if a.dtype.kind == "f" else None), tree)
+    arrays = jax.tree.map(np.asarray, tree)
+    return jax.tree.map(lambda a: a.astype(float, copy=False) if a.dtype.kind == "f" else a, arrays)
 
 
 def held(tree: Any) -> Any:

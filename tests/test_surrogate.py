@@ -146,6 +146,15 @@ def test_points_that_are_thin_near_every_side(rng):
         assert right(jk.integrate(values, x, **BOX), 0.125)  # the plain average is near 0.054
 
 
+@pytest.mark.parametrize(("levels", "d", "most"), [(5, 2, 1e-3), (7, 3, 1e-5), (4, 4, 3e-3)])
+def test_a_full_grid(levels, d, most):
+    x = np.stack(np.meshgrid(*[np.linspace(0, 1, levels)] * d), -1).reshape(-1, d)
+    result = jk.integrate(np.exp(x.sum(1)), x, **BOX)
+    assert result.ok
+    assert result.value == close((np.e - 1) ** d, rel=most)
+    assert right(result, (np.e - 1) ** d)
+
+
 def test_row_order_and_units_do_not_matter(rng):
     x = rng.random((600, 2))
     values = np.sqrt(0.1 + x[:, 0] * x[:, 1]) + 0.01 * rng.normal(size=600)
@@ -233,6 +242,15 @@ def test_the_weights_sum_the_rows_that_the_model_was_not_fitted_to(rng):
         jk.Surrogate(points=3)
     with pytest.raises(TypeError, match="no weights"):
         jk.quadrature(x, method=method)
+
+
+def test_many_noisy_rows_in_six_dimensions_all_count(rng):
+    x = rng.beta(1, 1.2, (20_000, 6))
+    values = x.sum(1) + rng.normal(size=len(x))
+    result = jk.integrate(values, x, method=jk.Surrogate(points=256), **BOX)
+    assert result.ok
+    assert right(result, 3)
+    assert result.stderr < 0.015  # the fitted rows alone: 0.07
 
 
 def test_derivatives_in_a_parameter(rng):

@@ -14,7 +14,7 @@ from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
 _MAX_TRACK_STEP = 0.5
 _MAX_TRACK_DIMENSION = 16
 # A column is sorted, or is an axis of a grid, when this share of its steps go one way.
-_ONE_WAY = 0.9
+_ONE_WAY = 0.6
 
 
 def read_groups(groups: Any, points: Numbers) -> tuple[Numbers, int]:

@@ -22,8 +22,8 @@ from jaxkint.integrals.setup import Setup, check_method, read_setup
 from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.integrals.targets import Cloud
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.loops import careful_arithmetic, is_staged
-from jaxkint.numerics import Numbers, held, is_traced, namespace
+from jaxkint.loops import careful_arithmetic
+from jaxkint.numerics import Numbers, held, is_traced, known_in_double, namespace
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
@@ -159,7 +159,7 @@ def average(
         domain = read_domain(read_sample(x), bounds, **options)
         target = target_of(read_law(over, domain.sample.form), domain)[0]
         return _average_over(phi, domain, target, method)
-    setup = with_setup(measures_region=False)
+    setup = with_setup()
     domain, law = setup.domain, read_law(over, setup.domain.sample.form)
     values = read_values(phi, domain.sample, "phi", domain.used)
     logs = law.log_densities(domain.sample.points).sum(1)
@@ -178,25 +178,23 @@ def sample_target(domain: Domain, points: Numbers, what: str) -> Cloud:
 
 def _flag_missing_region(phi: Any, values: Any, domain: Domain) -> Numbers:
     """A function that is zero or undefined at new points, and at no old one, hides a region."""
-    sides = domain.upper - domain.lower
+    sample, sides = domain.sample, domain.upper - domain.lower
     if not callable(phi) or domain.region or not (is_traced(sides) or np.isfinite(sides).all()):
         return np.int32(0)
+
+    def sizes(values: Any) -> Numbers:
+        leaves = jax.tree.leaves(known_in_double(held(values)))
+        return sum(abs(leaf.reshape(len(leaf), -1)).sum(1) for leaf in leaves)
+
     points = held(domain.lower + uniform_points(len(sides), _NEW_POINTS) * sides)
-    new = map_over_points(
-        phi, Sample(points.astype(domain.sample.points.dtype), domain.sample.form), "phi"
+    new = sizes(
+        map_over_points(phi, Sample(points.astype(sample.points.dtype), sample.form), "phi")
     )
-    new, old = (
-        abs(
-            namespace(tree).concatenate([a.reshape(len(a), -1) for a in jax.tree.leaves(tree)], 1)
-        ).sum(1)
-        for tree in (
-            held((new, values)) if is_staged((new, values)) else jax.device_get((new, values))
-        )
-    )
+    old = sizes(values)
     xp = namespace(new, old, domain.inside)
     # Values that merely underflow have small neighbours among the old ones.
     never = xp.where(domain.inside, old, np.inf).min() > 1e-6 * old.max()
-    # The old points would have met so large a share of the box.
+    # By chance alone, so many of the old points would have fallen there.
     expected = (~(new > 0)).mean() * domain.inside.sum()
     return flag_if(never & (expected > 10) & xp.isfinite(sides).all(), Flag.UNREACHED)
 

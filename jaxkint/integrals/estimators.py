@@ -10,9 +10,12 @@ import numpy as np
 
 from jaxkint.inputs.domain import Domain
 from jaxkint.integrals.columns import MAX_COLUMNS, narrow
-from jaxkint.integrals.laws import as_nodes
+from jaxkint.integrals.laws import NODES_TO_MATCH, as_nodes
+from jaxkint.integrals.nodes import cloud_of_sample
 from jaxkint.integrals.rules import rule_of_match, unreached_share
 from jaxkint.integrals.setup import Setup
+from jaxkint.integrals.surrogate.answer import MAX_WEIGHTED_DIMENSION
+from jaxkint.integrals.surrogate.chart import TRIMMED, extent
 from jaxkint.integrals.surrogate.fit import Data
 from jaxkint.integrals.surrogate.method import Job, Surrogate
 from jaxkint.integrals.surrogate.outputs import integrate_outputs
@@ -21,6 +24,8 @@ from jaxkint.loops import is_staged, stack
 from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
 from jaxkint.results.rule import Rule, apply_to_leaves, in_own_units
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
+from jaxkint.sobol import uniform_points
+from jaxkint.weights.base import UNREACHED_GAP
 from jaxkint.weights.matching import Match, match
 
 #: The values, standard errors and flags.
@@ -52,11 +57,11 @@ def model_data(domain: Domain, *, is_volume: bool, may_decay: bool = False) -> D
     """The sample as the surrogate takes it."""
     frame, spans_box = domain.frame, is_volume and domain.region is None
     box = Box(*(frame.locate(side, held_in=False) for side in (domain.lower, domain.upper)))
-    points, flags = (
-        frame.locate(domain.sample.points),
-        (spans_box, is_volume, may_decay and spans_box),
+    points, periodic = frame.locate(domain.sample.points), domain.periodic
+    may_decay &= spans_box
+    return Data(
+        points, domain.inside, domain.groups, box, periodic, spans_box, is_volume, may_decay
     )
-    return Data(points, domain.inside, domain.groups, box, domain.periodic, *flags)
 
 
 def rule_on_demand(setup: Setup, *also: Any) -> Callable[[], Rule]:
@@ -74,12 +79,26 @@ def _per_volume(rule: Callable[[], Rule], size: Numbers, _: None) -> Rule:
     return rule().times(1 / size)
 
 
+def _rule_for_volume(setup: Setup, data: Data, values: Any) -> Callable[[None], Rule]:
+    """Kernel weights; or in many dimensions, if the sample spans the box, matched means."""
+    domain, (lower, upper) = setup.domain, data.box
+    if len(lower) > MAX_WEIGHTED_DIMENSION and data.spans_box and not is_staged((data, values)):
+        low, high = extent(data.points, data.used, TRIMMED)
+        if (np.maximum(low - lower, upper - high) < UNREACHED_GAP * (high - low)).all():
+            nodes = lower + uniform_points(len(lower), NODES_TO_MATCH) * (upper - lower)
+            cloud = cloud_of_sample(nodes, np.ones(len(nodes), bool))
+            matched = functools.cache(lambda: match_target(domain, cloud)[1])
+            return lambda _: matched()
+    setup.refuse_too_many()
+    size = finite_volume(setup) / domain.frame.unit.prod()
+    return eqx.Partial(_per_volume, rule_on_demand(setup, values), size)
+
+
 def mean_by_model(setup: Setup, method: Surrogate, values: Any, *, may_decay: bool) -> Result:
     """The integral, over the volume of the region or of the axes that are finite."""
     domain, data = setup.domain, model_data(setup.domain, is_volume=True, may_decay=may_decay)
     target = data.box if setup.region is None else setup.region.cloud
-    size = finite_volume(setup) / domain.frame.unit.prod()
-    weigh = eqx.Partial(_per_volume, rule_on_demand(setup, values), size)
+    weigh = _rule_for_volume(setup, data, values)
     least = method.min_points(len(domain.periodic))
 
     def solve(columns: Numbers) -> Result:

@@ -22,7 +22,7 @@ _DRAWS_TO_LOCATE = 4096
 _REACH = (4.0, 1000.0)
 _MIN_NODES = 256
 _MIN_DRAWS_INSIDE = 1024
-_NODES_TO_MATCH = 4096
+NODES_TO_MATCH = 4096
 # Enough for the second moments in two dimensions.
 _MOMENTS_MATCHED = 6
 
@@ -189,7 +189,7 @@ def as_nodes(target: Product | Cloud) -> tuple[Numbers, Numbers]:
     d = target.nodes.shape[-1]
     if isinstance(target, Cloud):
         return target.nodes.reshape(-1, d), target.weights.ravel()
-    xp, levels = namespace(target), uniform_points(d, _NODES_TO_MATCH)
+    xp, levels = namespace(target), uniform_points(d, NODES_TO_MATCH)
     below = xp.cumsum(target.weights, axis=0)[:-1]
     columns = [target.nodes[xp.searchsorted(below[:, k], levels[:, k]), k] for k in range(d)]
     return xp.stack(columns, axis=1), xp.ones(len(levels)) / len(levels)

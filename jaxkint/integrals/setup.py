@@ -21,13 +21,14 @@ from jaxkint.kernels import Kernel, check_kernel
 from jaxkint.numerics import Numbers, is_traced, one_at_a_time, pad_rows, padded_size
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
-from jaxkint.sums.budget import metered
+from jaxkint.sums.budget import metered, require_feasible
 from jaxkint.weights.base import Method
 
 # No sample that fits in memory fills more dimensions, and compile time grows with them.
 MAX_DIMENSION = 128
 # Keeps every index within 32 bits, and the replicate weights within a few gigabytes.
 MAX_POINTS = 30_000_000
+_REMEDY = "Use fewer points or columns: the defaults are near linear in n up to d = 3."
 
 
 class Setup(eqx.Module):
@@ -52,11 +53,16 @@ class Setup(eqx.Module):
         n, d = self.domain.sample.points.shape
         scale = None if self.scale is None else self.domain.frame.measure(self.scale)
         pairs = self.method.exact_pairs(n, d, self.kernel, scale)
-        remedy = "Use fewer points or columns: the defaults are near linear in n up to d = 3."
-        with metered(pairs, remedy, traced=is_traced(self), mesh=self.design.mesh):
+        with metered(pairs, _REMEDY, traced=is_traced(self), mesh=self.design.mesh):
             found = _build(self.design, self.method, self.kernel, scale, self.domain.code)
         rule, bandwidth = found if is_traced(found) else jax.device_get(found)
         return jax.tree.map(lambda leaf: leaf[:n] if leaf.ndim else leaf, rule), bandwidth
+
+    def refuse_too_many(self) -> None:
+        """Raise now if `build` would, so that no other work comes first."""
+        n, d = self.domain.sample.points.shape
+        pairs = self.method.exact_pairs(n, d, self.kernel, self.scale)
+        require_feasible(pairs, _REMEDY, self.design.mesh)
 
     def refuse_too_few(self, code: Numbers) -> None:
         """Raise if `code` is known to say that the sample has too few distinct points."""
@@ -81,7 +87,6 @@ def read_setup(
     region: Callable | None = None,
     periodic: Any = None,
     groups: Any = None,
-    measures_region: bool = True,
 ) -> Setup:
     """Refuse bad input whose values are known, and turn the rest into flags."""
     check_method(method)
@@ -103,7 +108,7 @@ def read_setup(
         code |= flag_if(~is_valid_scale(scale), Flag.BAD_BANDWIDTH)
 
     measured = nodes = None
-    if region is not None and measures_region:
+    if region is not None:
         measured = measure_region(domain, region)
         volumes = measured.cloud.weights.ravel() * (measured.volume / frame.unit.prod())
         nodes = (

@@ -15,8 +15,8 @@ from jaxkint.results.status import Flag, flag_if
 
 # Held-out residuals under this share of the values' spread leave the weights nothing to add.
 _WELL_FITTED = 0.02
-# In more dimensions the weights lean towards the sample, and their replicates do not show it.
-_MAX_WEIGHTED_DIMENSION = 4
+#: In more dimensions kernel weights lean towards the sample, and their replicates do not show it.
+MAX_WEIGHTED_DIMENSION = 4
 # An error bar past this share of the values' spread rests on under 16 effective points.
 _MAX_SHARE_OF_SPREAD = 0.25
 # If the weights find less of the envelope than this, the model is mostly a guess.
@@ -45,65 +45,79 @@ def answer(
     xp, is_open = namespace(values), fit.opened.any()
     y = safe_divide(values - fit.level, fit.scale) * data.used
     exact = integrate_exactly(fit, target)
-    variance = _variance(fit, data, exact)
     code = when(is_open, lambda _: checks.of_envelope(fit, data), flag_if(is_open, Flag(0)))
-    alone = Answer(exact.value, xp.sqrt(variance), code, _on_all_rows(fit, exact.weights))
+    stderr = xp.sqrt(_variance(fit, data, exact))
+    found = when(
+        _needs_weights(fit, data),
+        lambda alone: _with_weights(fit, data, y, weigh(), alone, differentiated),
+        Answer(exact.value, stderr, code, _on_all_rows(fit, exact.weights)),
+    )
+    stderr, code = _judge(fit, data, y, target, exact, found.stderr)
+    # The level is the mean of the values, so its derivative makes the weights sum to 1.
+    shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
+    value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
+    return Answer(value, fit.scale * stderr, code | found.code, weights)
 
-    def with_weights(alone: Answer) -> Answer:
-        rule = weigh()
-        found = when(is_open, lambda _: checks.share_found(fit, data, rule.weights), xp.ones(()))
-        if len(y) > len(fit.rows):
-            joint = _with_other_rows(fit, data, y, rule, alone, differentiated)
-        else:
-            # In a closed domain the fit has no bias to speak of, and the sum only adds noise.
-            joint = when(
-                is_open,
-                lambda a: _with_held_out(fit, rule.weights / xp.maximum(found, 1), a),
-                alone,
-            )
-        plain = Answer(*rule.apply(y), rule.weights)
-        # The flags of a rule depend on an offset, so in a closed domain only the model's count.
-        code = xp.where(is_open, plain.code, rule.code)
-        # Where events are rare, the points that the weights favour may happen to show none.
-        noise = xp.exp(fit.process.settings.log_noise[:2]).sum() * (rule.weights @ rule.weights)
-        # A difference that the model's error bar cannot explain is a bias of the weights.
-        bias = xp.maximum((plain.value - joint.value) ** 2 - joint.stderr**2, 0)
-        variance = xp.maximum(plain.stderr**2, noise * ~is_open) + xp.nan_to_num(bias) * ~is_open
-        plain = plain._replace(stderr=xp.sqrt(variance), code=code)
-        blended = _blend(joint._replace(code=joint.code | rule.code), plain)
 
-        def guess(_: Answer) -> Answer:
-            return plain._replace(code=plain.code | checks.of_unseen_envelope(fit, y))
-
-        return when(~(found > _MIN_SHARE_FOUND), guess, blended)
-
+def _needs_weights(fit: Fit, data: Data) -> Numbers:
+    xp, (n, d) = namespace(fit.alpha), data.points.shape
     misfit = xp.sqrt(fit.held_out @ fit.held_out / fit.inputs.live.sum())
-    no_help = checks.is_even(fit, data) | (len(data.periodic) > _MAX_WEIGHTED_DIMENSION)
+    no_help = checks.is_even(fit, data) | (d > MAX_WEIGHTED_DIMENSION)
     enough = (misfit < _WELL_FITTED) | xp.isfinite(misfit) & no_help
-    enough &= ~is_open & (len(y) == len(fit.rows)) & data.spans_domain
-    found = when(~enough, with_weights, alone)
+    return ~enough | fit.opened.any() | (n > len(fit.rows)) | (not data.spans_domain)
 
-    code, excess = checks.of_values(fit, y)
+
+def _with_weights(
+    fit: Fit, data: Data, y: Numbers, rule: Rule, alone: Answer, differentiated: bool
+) -> Answer:
+    """The model with its residuals' sum, blended with the weights alone."""
+    xp, is_open = namespace(y), fit.opened.any()
+    found = when(is_open, lambda _: checks.share_found(fit, data, rule.weights), xp.ones(()))
+    if len(y) > len(fit.rows):
+        joint = _with_other_rows(fit, data, y, rule, alone, differentiated)
+    else:
+        # In a closed domain the fit has no bias to speak of, and the sum only adds noise.
+        weights = rule.weights / xp.maximum(found, 1)
+        joint = when(is_open, lambda alone: _with_held_out(fit, weights, alone), alone)
+
+    value, stderr, code = rule.apply(y)
+    # Where events are rare, the points that the weights favour may happen to show none.
+    noise = xp.exp(fit.process.settings.log_noise[:2]).sum() * (rule.weights @ rule.weights)
+    # A difference that the model's error bar cannot explain is a bias of the weights.
+    bias = xp.nan_to_num(xp.maximum((value - joint.value) ** 2 - joint.stderr**2, 0))
+    # The flags that a rule gives the values depend on an offset, so a closed domain has none.
+    closed = xp.sqrt(xp.maximum(stderr**2, noise) + bias), rule.code
+    stderr, code = choose(is_open, (stderr, code), closed)
+    plain = Answer(value, stderr, code, rule.weights)
+
+    def without_model(_: Answer) -> Answer:
+        return plain._replace(code=plain.code | checks.of_unseen_envelope(fit, y))
+
+    blended = _blend(joint._replace(code=joint.code | rule.code), plain)
+    return when(~(found > _MIN_SHARE_FOUND), without_model, blended)
+
+
+def _judge(
+    fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact, stderr: Numbers
+) -> tuple[Numbers, Numbers]:
+    """The error bar with what no weights on the sample can correct, and the flags."""
+    xp, (code, excess) = namespace(y), checks.of_values(fit, y)
 
     def beyond(_: tuple) -> tuple[Numbers, Numbers]:
-        mass = MAX_RELATIVE_ERROR * checks.envelope_mass(fit, data)
-        return checks.mass_past_the_sample(fit, data, y), mass
+        limit = MAX_RELATIVE_ERROR * checks.envelope_mass(fit, data)
+        return checks.mass_past_the_sample(fit, data, y), limit
 
-    past, limit = when(is_open, beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
-    probes = [found.stderr, exact.misplaced, past, excess / fit.distinct.sum()]
+    past, limit = when(fit.opened.any(), beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
+    probes = [stderr, exact.misplaced, past, excess / fit.distinct.sum()]
+    if data.spans_box:
+        probes.append(checks.between_levels(fit, y))
     if isinstance(target, Cloud) and target.is_sample:
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
         probes.append(xp.sqrt(local * (target.weights**2).sum()))
     stderr = xp.sqrt(squared_error([], xp.stack(probes)))
-    code |= (
-        found.code | flag_if(stderr > limit, Flag.IMPRECISE) | flag_if(past > limit / 2, Flag.EDGE)
-    )
-    code |= checks.of_voids(fit, data, y, target, stderr)
-    # The level is the mean of the values, so its derivative makes the weights sum to 1.
-    shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
-    value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
-    return Answer(value, fit.scale * stderr, code, weights)
+    code |= flag_if(stderr > limit, Flag.IMPRECISE) | flag_if(past > limit / 2, Flag.EDGE)
+    return stderr, code | checks.of_voids(fit, data, y, target, stderr)
 
 
 def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:

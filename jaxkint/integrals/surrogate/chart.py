@@ -15,7 +15,7 @@ from jaxkint.numerics import Numbers, namespace
 # In t: where the rules on open axes end, and where far points are held, clear of overflow.
 _LAST_NODE, FURTHEST = 10.0, 30.0
 # The share of the points at each end that may be outliers.
-_TRIMMED = 0.005
+TRIMMED = 0.005
 _ROWS_AT_ONCE = 16384
 
 
@@ -108,4 +108,4 @@ def extent(points: Numbers, used: Numbers, trimmed: float = 0.0) -> Box:
 
 def chart_of_sample(points: Numbers, used: Numbers, box: Box, periodic: np.ndarray) -> Chart:
     """The chart that spans the points, and one turn of each periodic axis."""
-    return Chart.spanning(*choose(periodic, box, extent(points, used, _TRIMMED)))
+    return Chart.spanning(*choose(periodic, box, extent(points, used, TRIMMED)))

@@ -7,6 +7,7 @@ import numpy as np
 from jaxkint.integrals.surrogate.chart import extent, is_finite
 from jaxkint.integrals.surrogate.fit import Data, Fit
 from jaxkint.integrals.targets import Cloud, Target
+from jaxkint.linalg import solve
 from jaxkint.loops import take, when
 from jaxkint.numerics import Numbers, namespace, safe_divide
 from jaxkint.results.status import Flag, flag_if
@@ -66,6 +67,26 @@ def of_values(fit: Fit, y: Numbers) -> tuple[Numbers, Numbers]:
         (fit.scale == 0) & (fit.level == 0), Flag.UNSEEN
     )
     return code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE), excess
+
+
+def between_levels(fit: Fit, y: Numbers) -> Numbers:
+    """On a grid no residual shows what lies between the levels, so extrapolate the coefficients."""
+    xp, trend, live = namespace(y), fit.process.trend, fit.inputs.live
+    resolved = (trend.recurrence[:, 2] != 0).T
+    (d, degree), counts = resolved.shape, resolved.sum(1, keepdims=True)
+
+    def next_terms(_: Numbers) -> Numbers:
+        terms = trend.polynomials(fit.inputs.t).reshape(len(live), -1)
+        terms = (terms - live @ terms / live.sum()) * live[:, None]
+        gram = terms.T @ terms + 1e-9 * xp.eye(d * degree)
+        sizes = abs(solve(gram, terms.T @ y[fit.rows])).reshape(d, degree)
+        degrees = np.arange(1, degree + 1)
+        fall = safe_divide(sizes, sizes.max(1, keepdims=True)) ** (1 / np.maximum(degrees - 1, 1))
+        # From the last two, as symmetry may make one of them zero.
+        last = (degrees >= counts - 1) & (degrees > 1) & resolved & (counts < degree)
+        return xp.where(last, sizes * fall ** (counts + 1 - degrees), 0).max(1).sum()
+
+    return when((counts < degree).any() & trend.has_constant, next_terms, xp.zeros(()))
 
 
 def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:

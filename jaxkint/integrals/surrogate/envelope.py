@@ -138,4 +138,5 @@ def _shape(chart: Chart, points: Numbers, sizes: Numbers, shares: Numbers, box: 
     masses = [(weights * xp.exp(logs)).sum(0) for logs in (bent, power)]
     in_question = abs(masses[1] / masses[0] - 1).sum()
     kept = (misfit < _GAIN_TO_SHAPE * gram[-1, -1]) & (in_question < _MAX_IN_QUESTION)
-    return choose(kept, shape._replace(in_question=in_question), none)
+    # A Gaussian that is right to rounding needs no shape.
+    return choose(kept & (gram[-1, -1] > 1e-12), shape._replace(in_question=in_question), none)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxkint.inputs.design import scramble
 from jaxkint.integrals.surrogate.chart import (
+    TRIMMED,
     Chart,
     chart_of_sample,
     extent,
@@ -24,7 +25,7 @@ from jaxkint.integrals.surrogate.likelihood import (
 )
 from jaxkint.integrals.surrogate.process import Inputs, Process
 from jaxkint.integrals.surrogate.product import multiplied_if_better
-from jaxkint.integrals.surrogate.trend import additive_trend, guard_uneven_axes
+from jaxkint.integrals.surrogate.trend import additive_trend, below_levels, guard_uneven_axes
 from jaxkint.integrals.targets import Box
 from jaxkint.linalg import inverse_from_root, inverse_root
 from jaxkint.loops import in_chunks, iterate, take, when
@@ -190,7 +191,7 @@ def _open_axes(data: Data, values: Numbers) -> Numbers:
     xp, box = namespace(data, values), data.box
     if not data.may_decay:
         return xp.zeros(len(data.periodic), bool)
-    lower, upper = extent(data.points, data.used, 0.005)
+    lower, upper = extent(data.points, data.used, TRIMMED)
     gap = UNREACHED_GAP * (upper - lower) + np.where(data.periodic, np.inf, 0)
     below, above = lower - box.lower > gap, box.upper - upper > gap
     outermost = ((data.points <= lower) & below | (data.points >= upper) & above).any(1)
@@ -225,7 +226,7 @@ def _first_process(
         nodes, weights, reach = t, live[:, None] * xp.ones(d), extent(t, live)
     trend = additive_trend(nodes, weights, reach, m, closed)
     if data.spans_box:
-        trend = guard_uneven_axes(trend, t, live)
+        trend = guard_uneven_axes(below_levels(trend, t, live), t, live)
     if 1 < d <= _MAX_MULTIPLIED_AXES:
         trend = multiplied_if_better(
             trend, chart, (nodes, weights), *take((t, y, live), slice(_PRODUCT_ROWS))

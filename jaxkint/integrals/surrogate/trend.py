@@ -67,6 +67,15 @@ class Trend(NamedTuple):
         return xp.concatenate([slopes, before[:, -1:], one * self.has_constant], axis=1)
 
 
+def below_levels(trend: Trend, t: Numbers, live: Numbers) -> Trend:
+    """Drop the degrees that an axis with few distinct values, as on a grid, cannot tell apart."""
+    xp = namespace(t)
+    ordered = xp.sort(xp.where(live[:, None], t, np.inf), axis=0)
+    steps = ((ordered[1:] > ordered[:-1]) & (ordered[1:] < np.inf)).sum(0)
+    kept = np.arange(len(trend.recurrence))[:, None] < steps
+    return trend._replace(recurrence=trend.recurrence * kept[:, None])
+
+
 def guard_uneven_axes(trend: Trend, t: Numbers, live: Numbers) -> Trend:
     """Keep the low degrees of each axis along which the points are not spread as the target is.
 
