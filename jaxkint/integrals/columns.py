@@ -12,6 +12,7 @@ from jaxkint.weights.matching import Match, standardiser
 
 #: A table with more columns than this is cut down.
 MAX_COLUMNS = 32
+# The columns that are kept as they are, and the rows that choose them.
 _KEPT = 16
 _MAX_ROWS = 8192
 # Ridge penalties, for each row.

@@ -27,11 +27,13 @@ from jaxkint.weights.polynomials import exponents_by_degree, legendre_terms
 #: The points that stand for a region or a distribution. A smooth border costs their number to
 #: the power -3/4 in two dimensions, here 1e-4.
 FINE_POINTS = 1 << 18
+# Sets whose spread is their error; the nodes of each; and the moments that those match.
 SETS, _NODES_PER_SET, _TERMS = 8, 1024, 96
 # Where a side is not given, the region is sought this share of the sample's range past it.
 _MARGIN = 0.25
 # The outer part of that margin, in which the region must have ended.
 _RIM = 0.02
+# A sample is summed this many rows at a time.
 _SAMPLE_SET = 2048
 
 

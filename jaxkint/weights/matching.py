@@ -17,6 +17,7 @@ from jaxkint.weights.tilt import Tilt, tilt
 
 # In standard deviations: no outlier may stand in for a shift.
 _FURTHEST = 6.0
+# These keep the features under about a thousand, as balancing costs their cube.
 _MAX_SQUARED_COLUMNS = 500
 _MAX_CROSSED_COLUMNS = 10
 _BUMPS = 48

@@ -23,6 +23,7 @@ _UNFORESEEN, _UNFORESEEN_PEAK = 0.02, 0.2
 _MAX_PARETO_SHAPE = 0.7
 # The effective points that an envelope needs for each axis.
 _MIN_POINTS_PER_AXIS = 10
+# The share of an envelope that may lie past the last point on an axis.
 _MAX_MASS_OUT_OF_REACH = 0.02
 # A tail that falls more slowly than this power of the radius is given this one.
 _SLOWEST_DECAY = 0.25
@@ -31,6 +32,7 @@ _EVEN = 0.02
 # A node is in a void when the empty ball round it has this many times the volume that holds the
 # nearest point's nearest neighbours. In more dimensions all distances are alike.
 _VOID_RATIO, _NEIGHBOURS, _MAX_VOID_DIMENSION = 4.0, 8, 4
+# A void matters from this share of the domain on, which these nodes can just see.
 _VOID_NODES, _MAX_VOID_SHARE = 256, 0.01
 
 
@@ -43,7 +45,7 @@ def is_even(fit: Fit, data: Data) -> Numbers:
     return count * (means**2).mean() < _EVEN
 
 
-def of_values(fit: Fit, y: Numbers) -> tuple[Numbers, Numbers]:
+def of_values(fit: Fit, data: Data, y: Numbers) -> tuple[Numbers, Numbers]:
     """The flags; and how far values that no point found may exceed the largest one that did.
 
     Both need large values that the model cannot foresee, as at a singularity.
@@ -62,10 +64,8 @@ def of_values(fit: Fit, y: Numbers) -> tuple[Numbers, Numbers]:
     # Under an envelope, a few large values are the rule.
     unforeseen = surprise > xp.where(is_open, _UNFORESEEN_PEAK, _UNFORESEEN)
     heavy, excess = when(unforeseen, tails, (unforeseen, 0 * surprise))
-    events = (deviations != 0).sum()
-    code = flag_if(heavy, Flag.HEAVY_TAIL) | flag_if(
-        (fit.scale == 0) & (fit.level == 0), Flag.UNSEEN
-    )
+    events, is_zero = ((y != typical) & data.used).sum(), (fit.scale == 0) & (fit.level == 0)
+    code = flag_if(heavy, Flag.HEAVY_TAIL) | flag_if(is_zero, Flag.UNSEEN)
     return code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE), excess
 
 
@@ -102,9 +102,8 @@ def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) 
         if isinstance(target, Cloud):
             nodes = target.nodes[0, :_VOID_NODES]
         else:
-            nodes = data.box.lower + uniform_points(d, _VOID_NODES) * (
-                data.box.upper - data.box.lower
-            )
+            lower, upper = data.box
+            nodes = lower + uniform_points(d, _VOID_NODES) * (upper - lower)
 
         def distances(t: Numbers) -> Numbers:
             others = xp.where(live, (fit.inputs.t**2).sum(1), np.inf)
@@ -112,9 +111,8 @@ def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) 
 
         table = distances(fit.process.chart.place(nodes))
         nearest = ((table == table.min(1, keepdims=True)) * np.arange(m)).max(1)
-        spacing = xp.partition(distances(fit.inputs.t[nearest]), _NEIGHBOURS, axis=1)[
-            :, _NEIGHBOURS
-        ]
+        neighbours = distances(fit.inputs.t[nearest])
+        spacing = xp.partition(neighbours, _NEIGHBOURS, axis=1)[:, _NEIGHBOURS]
         # The gaps of a fine lattice are no voids, however many points share a place on it.
         least = xp.maximum(_VOID_RATIO ** (2 / d) * spacing, (2 * _MAX_VOID_SHARE) ** (2 / d))
         void = table.min(1) > least
@@ -139,9 +137,8 @@ def of_envelope(fit: Fit, data: Data) -> Numbers:
     weights = weights * xp.exp(chart.log_envelope(nodes))
     lower, upper = extent(chart.place(data.points), data.used)
     gap = UNREACHED_GAP * (upper - lower)
-    beyond = (nodes < lower) & (nodes[0] < lower - gap) | (nodes > upper) & (
-        nodes[-1] > upper + gap
-    )
+    below, above = nodes[0] < lower - gap, nodes[-1] > upper + gap
+    beyond = (nodes < lower) & below | (nodes > upper) & above
     past = (weights * beyond).sum(0) / weights.sum(0)
     edge = (past * fit.opened).max() > _MAX_MASS_OUT_OF_REACH
     return flag_if(sparse, Flag.SPARSE) | flag_if(edge, Flag.EDGE)

@@ -15,7 +15,9 @@ _DEVIATIONS = 3.0
 _MAX_WIDENING = 3.0
 # Turning the axes hides any product structure, so it must cut the misfit to this share.
 _GAIN_TO_TURN = 0.7
+# Past this a full precision has more entries than a sample of ordinary size can fix.
 _MAX_TURNED_AXES = 12
+# A shape's terms for each axis, and the rows that each term needs.
 _MAX_TERMS, _ROWS_PER_TERM = 16, 8
 # Smaller values, beside the largest, have no say in a shape.
 _NEGLIGIBLE = 1e-8

@@ -32,13 +32,13 @@ from jaxkint.loops import in_chunks, iterate, take, when
 from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide
 from jaxkint.weights.base import UNREACHED_GAP
 
-# The points and the most steps of each stage of the search. Each stage costs about as much as
-# the last, and starts where that one ended.
+# The points and the most steps of each stage of the search. Each starts where the last ended.
 _STAGES = ((128, 9), (256, 4), (512, 4))
 # Tables of covariates are wide and noisy, so their settings need more rows.
 _TABLE_STAGE = (1024, 3)
 # Enough rows for the few coefficients of the envelope, and of the product.
 _ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
+# With more, a product has more coefficients than those rows can test.
 _MAX_MULTIPLIED_AXES = 20
 # The integrand has died away when the outermost points hold this share of its largest value.
 _DIED_AWAY = 0.05

@@ -1,7 +1,7 @@
 """Choose the process's settings by their likelihood.
 
 The steps are Newton's, with the average information in place of the Hessian (Gilmour, Thompson
-and Cullis 1995). It costs little beside the gradient, and needs about a fifth of L-BFGS's steps.
+and Cullis 1995). It costs little beside the gradient.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from jaxkint.numerics import Numbers, first_largest, namespace, safe_divide
 
 # A step that gains less than this, in twice the log likelihood, is the last.
 _CONVERGED = 2.0
+# Damping passes this after four steps in a row that gain nothing, which ends the search.
 _MAX_DAMPING = 200.0
 # In twice the log likelihood of each point.
 _CLEARLY = 0.5

@@ -13,10 +13,12 @@ from jaxkint.integrals.targets import Box, Product
 from jaxkint.loops import scan
 from jaxkint.numerics import Numbers, namespace
 
+# Higher degrees gained nothing on the tuning problems, and more features take too long.
 _MAX_DEGREE = 12
 _MAX_FEATURES = 160
 # Past the data only this degree continues, as higher ones would explode.
 _EXTRAPOLATED_DEGREE = 2
+# Enough for a bowl with steep sides. More only added noise.
 _GUARDED_DEGREE = 4
 # An even axis passes this once in some hundreds of samples.
 _UNEVEN = 12.0
