@@ -85,6 +85,13 @@ def test_rare_losses_are_covered_or_flagged(rate, rng):
         assert not risk.ok or abs(risk.value - rate) < 4 * risk.stderr
 
 
+@pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
+def test_large_losses_far_away_do_not_disturb_a_region(rng):
+    for x in rng.normal(size=(4, 500)):
+        risk = jk.region_risk(x, 1 + np.maximum(x - 1, 0) ** 4, -2.0, 0.5)
+        assert risk.value == close(1, abs=0.01)
+
+
 @pytest.mark.parametrize("d", [30, 300])
 def test_one_shifted_column_among_many(d, rng):
     train, test = rng.normal(size=(2, 2000, d))

@@ -101,7 +101,7 @@ def _judge(
     fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact, stderr: Numbers
 ) -> tuple[Numbers, Numbers]:
     """The error bar with what no weights on the sample can correct, and the flags."""
-    xp, (code, excess) = namespace(y), checks.of_values(fit, data, y)
+    xp, (code, excess) = namespace(y), checks.of_values(fit, data, y, exact.weights)
 
     def beyond(_: tuple) -> tuple[Numbers, Numbers]:
         limit = MAX_RELATIVE_ERROR * checks.envelope_mass(fit, data)

@@ -45,21 +45,26 @@ def is_even(fit: Fit, data: Data) -> Numbers:
     return count * (means**2).mean() < _EVEN
 
 
-def of_values(fit: Fit, data: Data, y: Numbers) -> tuple[Numbers, Numbers]:
+def of_values(fit: Fit, data: Data, y: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
     """The flags; and how far values that no point found may exceed the largest one that did.
 
-    Both need large values that the model cannot foresee, as at a singularity.
+    Both need large values that the model cannot foresee, as at a singularity. `weights` are
+    those of the fitted rows.
     """
     xp, live, fitted = namespace(y), fit.inputs.live, y[fit.rows]
     typical = xp.sort(xp.where(live, fitted, np.inf))[live.sum() // 2]
     sizes, deviations = abs(fitted - typical) * live, xp.where(fit.distinct, y - typical, 0)
-    largest, missed = take((sizes, fit.held_out), xp.argsort(-sizes)[:3])
+    largest, missed, theirs = take((sizes, fit.held_out, weights), xp.argsort(-sizes)[:3])
+    # A target other than volume may have far more or far less than its share where they are.
+    share = 1.0 if data.spans_domain else abs(theirs).mean() * live.sum()
     surprise = xp.sqrt(safe_divide(missed @ missed, largest @ largest))
     is_open = fit.opened.any()
 
     def tails(_: tuple) -> tuple[Numbers, Numbers]:
         excess = mean_excess_past_largest(xp.sort(abs(deviations))[None])[0]
-        return has_heavy_tail(xp.sort(deviations)[None], _MAX_PARETO_SHAPE)[0], excess * ~is_open
+        return has_heavy_tail(xp.sort(deviations)[None], _MAX_PARETO_SHAPE)[0] & (
+            share > 0.5
+        ), share * excess * ~is_open
 
     # Under an envelope, a few large values are the rule.
     unforeseen = surprise > xp.where(is_open, _UNFORESEEN_PEAK, _UNFORESEEN)

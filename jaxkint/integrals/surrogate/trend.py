@@ -16,8 +16,9 @@ from jaxkint.numerics import Numbers, namespace
 # Higher degrees gained nothing on the tuning problems, and more features take too long.
 _MAX_DEGREE = 12
 _MAX_FEATURES = 160
-# Past the data only this degree continues, as higher ones would explode.
-_EXTRAPOLATED_DEGREE = 2
+# Past the data each polynomial goes on as the parabola through three points this far apart in t.
+# Its own high degrees would explode, and closer points would follow their last wiggle.
+_STEP_BACK = 0.15
 # Enough for a bowl with steep sides. More only added noise.
 _GUARDED_DEGREE = 4
 # An even axis passes this once in some hundreds of samples.
@@ -28,7 +29,7 @@ class Trend(NamedTuple):
     """Orthonormal polynomials for each axis, by their recurrence, and the coefficients c."""
 
     recurrence: Numbers  # (degree, 3, d)
-    reach: Box  # past which the higher degrees are constant
+    reach: Box  # of the data
     coefficients: Numbers  # (d, degree)
     unshrunk: Numbers  # (d, degree), the terms that the likelihood may not drop
     has_constant: Numbers  # false on an open domain, where a constant has no integral
@@ -39,12 +40,15 @@ class Trend(NamedTuple):
 
         def raise_degree(state: tuple, step: Numbers) -> tuple[tuple, Numbers]:
             (previous, current), (centre, back, inverse_norm) = state, step
-            raised = ((both - centre) * current - back * previous) * inverse_norm
+            raised = ((three - centre) * current - back * previous) * inverse_norm
             return (current, raised), raised
 
-        both = xp.stack([t, t.clip(*self.reach)])
-        table = scan(raise_degree, (0 * both, 1 + 0 * both), self.recurrence)
-        table = xp.concatenate([table[:_EXTRAPOLATED_DEGREE, 0], table[_EXTRAPOLATED_DEGREE:, 1]])
+        edge = t.clip(*self.reach)
+        past = abs(t - edge) / _STEP_BACK
+        three = edge - xp.sign(t - edge) * _STEP_BACK * np.arange(3.0)[:, None, None]
+        table = scan(raise_degree, (0 * three, 1 + 0 * three), self.recurrence)
+        first, second = table[:, 0] - table[:, 1], table[:, 0] - 2 * table[:, 1] + table[:, 2]
+        table = table[:, 0] + past * (first + (past + 1) / 2 * second)
         return xp.moveaxis(table, 0, -1)
 
     def features(self, chart: Chart, t: Numbers) -> Numbers:
@@ -95,7 +99,7 @@ def guard_uneven_axes(trend: Trend, t: Numbers, live: Numbers) -> Trend:
 def additive_trend(nodes: Numbers, weights: Numbers, reach: Box, n: int, closed: Numbers) -> Trend:
     """Stieltjes's procedure, for the measure with these `nodes` and `weights` on each axis."""
     xp, d = namespace(nodes, weights), nodes.shape[1]
-    degree = max(min(_MAX_DEGREE, _MAX_FEATURES // d, n // (2 * d)), _EXTRAPOLATED_DEGREE)
+    degree = max(min(_MAX_DEGREE, _MAX_FEATURES // d, n // (2 * d)), 2)
     weights = weights / weights.sum(0)
 
     def raise_degree(state: tuple, _: Numbers) -> tuple[tuple, Numbers]:
