@@ -97,6 +97,16 @@ def test_open_domains(density, most, rng):
     assert all(result.ok and right(result, 1) for result in results)
 
 
+@pytest.mark.parametrize("gap", [5, 10])
+def test_two_peaks_in_two_clusters_are_left_to_the_weights(gap, rng):
+    x = np.r_[rng.normal(0, 1, (700, 2)), rng.normal(gap, 0.4, (300, 2))]
+    result = jk.integrate(
+        stats.norm(0.2, 0.5).pdf(x).prod(1) + stats.norm(gap, 0.22).pdf(x).prod(1), x
+    )
+    assert result.ok
+    assert result.value == close(2, abs=0.01)
+
+
 def test_a_half_line_and_a_box_far_wider_than_the_sample(rng):
     x = rng.lognormal(size=(1000, 2))
     for upper in (None, 1000):

@@ -64,9 +64,9 @@ def model_data(domain: Domain, *, is_volume: bool, may_decay: bool = False) -> D
     )
 
 
-def rule_on_demand(setup: Setup, *also: Any) -> Callable[[], Rule]:
+def _rule_on_demand(setup: Setup, values: Any) -> Callable[[], Rule]:
     """A good fit needs no weights, and then an eager call neither compiles nor builds them."""
-    if is_staged((setup, also)):
+    if is_staged((setup, values)):
         return eqx.Partial(_given, setup.build()[0])
     return functools.cache(lambda: setup.build()[0])
 
@@ -91,7 +91,7 @@ def _rule_for_volume(setup: Setup, data: Data, values: Any) -> Callable[[None], 
             return lambda _: matched()
     setup.refuse_too_many()
     size = finite_volume(setup) / domain.frame.unit.prod()
-    return eqx.Partial(_per_volume, rule_on_demand(setup, values), size)
+    return eqx.Partial(_per_volume, _rule_on_demand(setup, values), size)
 
 
 def mean_by_model(setup: Setup, method: Surrogate, values: Any, *, may_decay: bool) -> Result:

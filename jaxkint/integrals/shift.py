@@ -1,7 +1,6 @@
 """Covariate shift: the risk in a region, and weights that make one sample look like another."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -84,7 +83,7 @@ def region_risk(
         (domain.frame.locate(places), root, data.box, data.points)
     )
     targets, masses = each(lambda centre: normal_target(centre, root, *box), places)
-    rule = estimators.rule_on_demand(setup, losses, places, root)
+    rule = setup.build()[0]
 
     def solve(column: Numbers) -> estimators.Result:
         if isinstance(method, Surrogate):
@@ -108,14 +107,14 @@ def region_risk(
     return report(domain, *(part[0] if single else part for part in results))
 
 
-def _in_region(rule: Callable[[], Rule], points: Numbers, root: Numbers, region: tuple) -> Rule:
+def _in_region(rule: Rule, points: Numbers, root: Numbers, region: tuple) -> Rule:
     (centre, mass), xp = region, namespace(points, root, region)
     if root.ndim == 1:
         z, diagonal = (points - centre) / root, root
     else:
         z, diagonal = matmul(points - centre, xp.linalg.inv(root).T), xp.diag(root)
     log_density = -(z * z).sum(1) / 2 - xp.log(math.sqrt(2 * math.pi) * diagonal).sum()
-    return under_density(rule(), xp.exp(log_density), mass)
+    return under_density(rule, xp.exp(log_density), mass)
 
 
 def _mean_in_region(*args: Any) -> Rule:

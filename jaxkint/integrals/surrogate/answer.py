@@ -19,8 +19,9 @@ _WELL_FITTED = 0.02
 MAX_WEIGHTED_DIMENSION = 4
 # An error bar past this share of the values' spread rests on under 16 effective points.
 _MAX_SHARE_OF_SPREAD = 0.25
-# If the weights find less of the envelope than this, the model is mostly a guess.
-_MIN_SHARE_FOUND = 0.5
+# The model is mostly a guess if the weights find less of the envelope than this; or if they are
+# unflagged, and it differs from them by this share of the integral and by more than their error.
+_MIN_SHARE_FOUND, _MAX_EXCESS = 0.5, 0.1
 
 
 class Answer(NamedTuple):
@@ -90,11 +91,14 @@ def _with_weights(
     stderr, code = choose(is_open, (stderr, code), closed)
     plain = Answer(value, stderr, code, rule.weights)
 
-    def without_model(_: Answer) -> Answer:
-        return plain._replace(code=plain.code | checks.of_unseen_envelope(fit, y))
+    unseen = ~(found > _MIN_SHARE_FOUND)
 
-    blended = _blend(joint._replace(code=joint.code | rule.code), plain)
-    return when(~(found > _MIN_SHARE_FOUND), without_model, blended)
+    def without_model(_: Answer) -> Answer:
+        return plain._replace(code=plain.code | checks.of_unseen_envelope(fit, y) * unseen)
+
+    excess = abs(joint.value - value) - _MAX_EXCESS * abs(rule.weights) @ abs(y) - 4 * stderr
+    is_guess = unseen | is_open & (code == 0) & (excess > 0)
+    return when(is_guess, without_model, _blend(joint._replace(code=joint.code | rule.code), plain))
 
 
 def _judge(

@@ -11,7 +11,7 @@ from jaxkint.linalg import solve
 from jaxkint.loops import take, when
 from jaxkint.numerics import Numbers, namespace, safe_divide
 from jaxkint.results.status import Flag, flag_if
-from jaxkint.results.tails import has_heavy_tail, mean_excess_past_largest
+from jaxkint.results.tails import has_heavy_tail, mean_excess_past_largest, tail_size
 from jaxkint.sobol import uniform_points
 from jaxkint.weights.base import UNREACHED_GAP
 
@@ -19,7 +19,7 @@ from jaxkint.weights.base import UNREACHED_GAP
 _MIN_EVENTS = 8
 # The largest values are unforeseen when their held-out residuals are this share of them.
 _UNFORESEEN, _UNFORESEEN_PEAK = 0.02, 0.2
-# Up to this Pareto shape, the excess that it implies is a fair error bar.
+# For noisy losses: up to this Pareto shape, the excess that it implies is a fair error bar.
 _MAX_PARETO_SHAPE = 0.7
 # The effective points that an envelope needs for each axis.
 _MIN_POINTS_PER_AXIS = 10
@@ -60,9 +60,12 @@ def of_values(fit: Fit, data: Data, y: Numbers, weights: Numbers) -> tuple[Numbe
     surprise = xp.sqrt(safe_divide(missed @ missed, largest @ largest))
     is_open = fit.opened.any()
 
+    # A singularity is told from a bounded tail by two standard errors of the fitted shape.
+    most = 0.3 + 2.7 / math.sqrt(tail_size(len(y))) if data.spans_domain else _MAX_PARETO_SHAPE
+
     def tails(_: tuple) -> tuple[Numbers, Numbers]:
         excess = mean_excess_past_largest(xp.sort(abs(deviations))[None])[0]
-        return has_heavy_tail(xp.sort(deviations)[None], _MAX_PARETO_SHAPE)[0] & (
+        return has_heavy_tail(xp.sort(deviations)[None], most)[0] & (
             share > 0.5
         ), share * excess * ~is_open
 
@@ -150,10 +153,10 @@ def of_envelope(fit: Fit, data: Data) -> Numbers:
 
 
 def of_unseen_envelope(fit: Fit, y: Numbers) -> Numbers:
-    """An envelope that lies mostly off the points is believed if it describes their values."""
+    """An envelope that lies mostly off the points is believed if it fits their values closely."""
     sizes = abs(y[fit.rows]) * fit.inputs.live
     misfit = sizes - namespace(y).exp(fit.inputs.log_envelope) * fit.inputs.live
-    return flag_if(misfit @ misfit < sizes @ sizes / 2, Flag.UNREACHED)
+    return flag_if(misfit @ misfit < sizes @ sizes / 10, Flag.UNREACHED)
 
 
 def envelope_mass(fit: Fit, data: Data) -> Numbers:

@@ -140,5 +140,12 @@ def _shape(chart: Chart, points: Numbers, sizes: Numbers, shares: Numbers, box: 
     masses = [(weights * xp.exp(logs)).sum(0) for logs in (bent, power)]
     in_question = abs(masses[1] / masses[0] - 1).sum()
     kept = (misfit < _GAIN_TO_SHAPE * gram[-1, -1]) & (in_question < _MAX_IN_QUESTION)
+    # Factors of two peaks each would multiply to further peaks, where there may be no points.
+    heights = xp.exp(bent - bent.max(0))
+    travel = abs(xp.diff(heights, axis=0)).sum(0) + heights[0] + heights[-1]
+    kept &= (travel > 2.001).sum() < 2
+    # Nor may its peak lie far above what any point saw, beyond the distance that d axes explain.
+    seen = xp.where(counted, shaped.log_envelope(t).sum(1), -np.inf).max()
+    kept &= bent.max(0).sum() < seen + 0.75 * t.shape[1]
     # A Gaussian that is right to rounding needs no shape.
     return choose(kept & (gram[-1, -1] > 1e-12), shape._replace(in_question=in_question), none)
