@@ -26,7 +26,8 @@ def unit_square(x):
 
 PURE = {
     "integrate": lambda x: jk.integrate(phi, x),
-    "integrate, in a box": lambda x: jk.integrate(phi, unit_square(x), bounds=(0, 1)),
+    "average, in a box": lambda x: jk.average(phi, unit_square(x), bounds=(0, 1)),
+    "integrate, Balanced": lambda x: jk.integrate(phi, x, method=jk.Balanced()),
     "integrate, LeaveOneOut": lambda x: jk.integrate(phi, x, method=jk.LeaveOneOut()),
     "kernel_sum": lambda x: jk.kernel_sum(x, 0.3),
     "loo_density": lambda x: jk.loo_density(x, 0.3),

@@ -168,7 +168,8 @@ def million():
 
 
 def sizes(replicates):
-    rows = []
+    # First, as a new process starts from the peak of this one.
+    gigabytes, rows = peak_gigabytes("benchmarks.surrogate", "million"), []
     for d in (2, 3):
         problems = {
             "smooth": integrals.tuning_problems(d)["Student"],
@@ -184,7 +185,7 @@ def sizes(replicates):
             row = {"integrand": name, "d": d, "n": n, "error": error, "seconds": runs[-1][1]}
             rows.append(row | judge([result for result, _ in runs], problem.truth))
     show("Relative error and warm time", rows)
-    print(f"Peak at a million points: {peak_gigabytes('benchmarks.surrogate', 'million'):.2f} GB")
+    print(f"Peak at a million points: {gigabytes:.2f} GB")
 
 
 def times(replicates):
@@ -215,7 +216,7 @@ def times(replicates):
 
 
 if __name__ == "__main__":
-    parts = {smooth: 16, engineering: 6, rough: 40, tracks: 20, sizes: 3, times: 1}
+    parts = {smooth: 16, engineering: 6, rough: 40, tracks: 20, sizes: 2, times: 1}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=[part.__name__ for part in parts])
     parser.add_argument("--replicates", type=int)

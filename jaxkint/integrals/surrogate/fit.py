@@ -120,8 +120,8 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     log_envelope = chart.log_envelope_at(data.points)
     # The values are then of the size of the envelope.
     scale = xp.sqrt(centred @ centred / (xp.exp(2 * log_envelope) @ distinct))
-    # Under an envelope, the points near its peak say the most.
-    rows = xp.argsort(waits - log_envelope / 2)[:most_rows]
+    preference = _log_preference(data, chart, log_envelope, most_rows)
+    rows = xp.argsort(waits - preference * ~closed)[:most_rows]
     points, live, groups = take((data.points, distinct, data.groups), rows)
     y = safe_divide(centred[rows], scale)
 
@@ -142,6 +142,19 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     return Fit(
         process, level, scale, opened, distinct, rows, inputs, root, alpha, held_out, by_group
     )
+
+
+def _log_preference(data: Data, chart: Chart, log_envelope: Numbers, most_rows: int) -> Numbers:
+    """Under an envelope the points near its peak say the most, until there are points to spare.
+
+    Then the rows are spread evenly over a wider envelope, so that the model also sees the tails.
+    """
+    if len(log_envelope) <= most_rows:
+        return log_envelope / 2
+    t, shares = chart.place(data.points), data.used / data.used.sum()
+    squares = (t - shares @ t) ** 2
+    rarity = safe_divide(squares, shares @ squares).sum(1) / 2
+    return log_envelope / 4 + rarity.clip(0, 2 * np.log(len(t) / most_rows))
 
 
 def _with_settings(
