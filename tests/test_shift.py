@@ -104,6 +104,12 @@ def test_one_shifted_column_among_many(d, rng):
         jk.shift_weights(train, test)
 
 
+def test_the_weights_follow_the_test_sample_under_grad(rng):
+    train, test = rng.normal(size=(2, N))
+    slope = jax.grad(lambda shift: (jk.shift_weights(train, test + shift) * train).mean())
+    assert slope(0.6) == close(1, abs=0.01)
+
+
 def test_test_points_out_of_reach(rng):
     train = rng.normal(size=N)
     with pytest.warns(jk.AccuracyWarning, match="far from x_train"):

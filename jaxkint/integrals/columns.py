@@ -23,10 +23,10 @@ def narrow(
     points: Numbers, used: Numbers, values: Numbers, nodes: Numbers, found: Match
 ) -> tuple[Numbers, Numbers]:
     """The new columns, at the points and at the nodes."""
-    xp, standard = namespace(points, values, nodes, found), standardiser(held(points), used)
+    xp, standard = namespace(points, values, nodes, found), standardiser(points, used)
     rows = slice(None, None, -(-len(points) // _MAX_ROWS))
     z, live = standard(held(points[rows])), used[rows, None]
-    y = standardiser(held(values[rows, None]), live[:, 0])(held(values[rows, None])) * live
+    y = standardiser(values[rows, None], live[:, 0])(held(values[rows, None])) * live
 
     # A column that acts only together with another shows in the size of the deviations.
     features = xp.concatenate([z, z * z], axis=1)

@@ -136,7 +136,7 @@ def mean_by_rule(rule: Rule, columns: Numbers) -> Result:
 def match_target(domain: Domain, target: Product | Cloud) -> tuple[Match, Rule, Numbers]:
     """Weights for a target that is not volume; their rule; and the share that is out of reach."""
     points, (nodes, shares) = domain.frame.locate(domain.sample.points), as_nodes(target)
-    arrays = held((points, domain.inside, nodes, shares))
+    arrays = points, domain.inside, nodes, shares
     if is_traced(arrays):
         return _compiled_match(*arrays, domain.groups)
     return _match(*jax.device_get((*arrays, domain.groups)))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxkint.linalg import solve
 from jaxkint.loops import in_chunks, iterate, when
-from jaxkint.numerics import Numbers, matmul, namespace, safe_divide
+from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace, safe_divide
 from jaxkint.weights.tilt import Tilt, tilt
 
 # In standard deviations: no outlier may stand in for a shift.
@@ -41,7 +42,7 @@ class Match(NamedTuple):
 
 def standardiser(points: Numbers, used: Numbers) -> Callable[[Numbers], Numbers]:
     """The map that gives the `used` rows mean 0 and variance 1, and holds outliers in."""
-    xp, shares = namespace(points, used), used / used.sum()
+    xp, shares, points = namespace(points, used), used / used.sum(), held(points)
     centre = matmul(shares, points)
     spread = xp.sqrt(matmul(shares, (points - centre) ** 2))
     return lambda rows: ((rows - centre) / xp.where(spread > 1e-6, spread, 1)).clip(
@@ -52,14 +53,17 @@ def standardiser(points: Numbers, used: Numbers) -> Callable[[Numbers], Numbers]
 def match(points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers) -> Match:
     """For the `used` rows of `points`, and a target of `nodes` whose `shares` sum to 1."""
     xp, standard = namespace(points, nodes, shares), standardiser(points, used)
-    features = _feature_map(standard(nodes[np.linspace(0, len(nodes) - 1, _BUMPS).astype(int)]))
+    centres = np.linspace(0, len(nodes) - 1, _BUMPS).astype(int)
+    features = _feature_map(held(standard(nodes[centres])))
     rows_at_once = _MAX_ENTRIES // features(points[:1]).shape[1]
     own, others = (slice(None, None, -(-len(a) // rows_at_once)) for a in (points, nodes))
     raw = features(standard(points[own]))
     rescale = standardiser(raw, used[own])
-    coefficients = _coefficients(
-        rescale(raw), used[own], rescale(features(standard(nodes[others]))), shares[others]
-    )
+    tables = rescale(raw), used[own], rescale(features(standard(nodes[others]))), shares[others]
+    found, penalty = _select_and_balance(*held(tables))
+    coefficients = found.coefficients
+    if is_traced(tables):
+        coefficients += _derivative(found, penalty, tables[0], tables[2], tables[3])
 
     def log_ratio(rows: Numbers) -> Numbers:
         return matmul(rescale(features(standard(rows))), coefficients)
@@ -85,7 +89,25 @@ def _feature_map(centres: Numbers) -> Callable[[Numbers], Numbers]:
     return features
 
 
-def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Numbers) -> Numbers:
+def _derivative(
+    found: Tilt, penalty: Numbers, features: Numbers, target: Numbers, shares: Numbers
+) -> Numbers:
+    """Zero, but it changes as the coefficients must to keep the same features balanced."""
+    xp, logs = namespace(features, target, shares), matmul(features, found.coefficients)
+    weights = found.weights * xp.exp(logs - held(logs))
+    own = matmul(weights, features) / weights.sum()
+    gap = matmul(shares, target) / shares.sum() - own
+    rooted = held(features - own) * xp.sqrt(found.weights)[:, None]
+    inverse = solve(
+        matmul(rooted.T, rooted) + xp.diag(penalty), xp.eye(len(penalty), dtype=gap.dtype)
+    )
+    return matmul(xp.nan_to_num(inverse), gap - held(gap))
+
+
+def _select_and_balance(
+    features: Numbers, used: Numbers, target: Numbers, shares: Numbers
+) -> tuple[Tilt, Numbers]:
+    """The tilt, and the penalty on each coefficient that led to it."""
     xp, p = namespace(features, target, shares), features.shape[1]
     shares = shares / shares.sum()
     means = matmul(shares, target)
@@ -100,9 +122,11 @@ def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Num
         noise = matmul(found.weights**2, (features - own) ** 2) + target_noise
         return safe_divide(abs(means - own), xp.sqrt(noise))
 
+    def penalty(balanced: Numbers, others: Numbers) -> Numbers:
+        return 1 / (size * xp.where(balanced, _FREE_VARIANCE, xp.maximum(others, 1e-12)))
+
     def refit(found: Tilt, balanced: Numbers, others: Numbers) -> Tilt:
-        variances = xp.where(balanced, _FREE_VARIANCE, xp.maximum(others, 1e-12))
-        return tilt(features, base, means, 1 / (size * variances), found.coefficients)
+        return tilt(features, base, means, penalty(balanced, others), found.coefficients)
 
     def one_round(_: int, state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:
         def add(state: tuple[Tilt, Numbers, Numbers]) -> tuple[Tilt, Numbers, Numbers]:
@@ -117,4 +141,5 @@ def _coefficients(features: Numbers, used: Numbers, target: Numbers, shares: Num
     found, balanced, left = iterate(_MAX_ROUNDS, one_round, (equal, means > np.inf, scores(equal)))
     count = xp.maximum((left > 0).sum(), 1)
     excess = (left**2).sum() / count - 1 - 2 * xp.sqrt(2 / count)
-    return when(excess > 0, lambda found: refit(found, balanced, excess / size), found).coefficients
+    found = when(excess > 0, lambda found: refit(found, balanced, excess / size), found)
+    return found, penalty(balanced, excess / size)
