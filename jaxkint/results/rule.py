@@ -115,7 +115,7 @@ def in_own_units(columns: Numbers) -> tuple[Numbers, Numbers]:
     """Each column over a power of two near its largest size, and those powers."""
     xp = namespace(columns)
     largest = held(abs(columns).max(0))
-    scale = xp.ldexp(xp.ones_like(largest), xp.frexp(xp.nan_to_num(largest, posinf=1))[1] - 1)
+    scale = 2 ** xp.floor(xp.log2(xp.where((largest > 0) & (largest < np.inf), largest, 1)))
     return columns / scale, scale
 
 
