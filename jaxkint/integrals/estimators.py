@@ -30,6 +30,8 @@ from jaxkint.weights.matching import Match, match
 
 #: The values, standard errors and flags.
 Result = tuple[Any, Any, Numbers]
+# In float64, the Gauss rules and the long sums that follow them err by up to this share.
+_ROUNDING_OF_RULES = 1e-12
 
 
 def by_columns(solve: Callable[[Numbers], Result], values: Any, code: Numbers) -> Result:
@@ -45,7 +47,7 @@ def by_columns(solve: Callable[[Numbers], Result], values: Any, code: Numbers) -
             flags = (flags | other[2]) & ~np.int32(Flag.UNSEEN) | flags & other[2]
         flags, per_column = flags | code, (-1,) + (1,) * (value.ndim - 1)
         # Some rounding errs alike in all the values, so that no average removes it.
-        rounding = max(np.finfo(leaf.dtype).eps, np.finfo(stderr.dtype).eps)
+        rounding = max(np.finfo(leaf.dtype).eps, np.finfo(stderr.dtype).eps, _ROUNDING_OF_RULES)
         stderr = held(namespace(stderr).hypot(stderr, float(rounding) * abs(value)))
         scaled = [spoil_invalid(part * unit.reshape(per_column), flags) for part in (value, stderr)]
         return tuple(a.reshape(leaf.shape[1:] + a.shape[1:])[()] for a in (*scaled, flags))
