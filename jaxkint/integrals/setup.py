@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkint.inputs.design import BLOCKS, Design
 from jaxkint.inputs.domain import Domain, read_domain
@@ -55,6 +55,10 @@ class Setup(eqx.Module):
         pairs = self.method.exact_pairs(n, d, self.kernel, scale)
         with metered(pairs, _REMEDY, traced=is_traced(self), mesh=self.design.mesh):
             found = _build(self.design, self.method, self.kernel, scale, self.domain.code)
+        if self.design.mesh is not None and not is_traced(found):
+            # Rows may lie on another host, and each needs all of them.
+            everywhere = NamedSharding(self.design.mesh, PartitionSpec())
+            found = jax.jit(lambda same: same, out_shardings=everywhere)(found)
         rule, bandwidth = found if is_traced(found) else jax.device_get(found)
         return jax.tree.map(lambda leaf: leaf[:n] if leaf.ndim else leaf, rule), bandwidth
 
