@@ -1,13 +1,13 @@
 """Integrals, posterior expectations and model evidence from the sample you already have."""
 
 from jaxkint import plot
-from jaxkint.integrals.entries import average, integrate
+from jaxkint.integrals.integrate import average, integrate
 from jaxkint.integrals.quadrature import Quadrature, quadrature
 from jaxkint.integrals.shift import region_risk, shift_weights
 from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radial, Rectangular
 from jaxkint.posterior.comparison import compare
-from jaxkint.posterior.entries import from_draws, from_model, from_numpyro, from_pymc
+from jaxkint.posterior.constructors import from_draws, from_model, from_numpyro, from_pymc
 from jaxkint.posterior.posterior import Posterior
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.status import AccuracyWarning, Flag, Status

@@ -37,7 +37,7 @@ def integral() -> None:
         show(label, jk.integrate(phi, x, method=method), exact)
 
 
-def compare(
+def show_posterior(
     posterior: jk.Posterior, questions: dict[str, tuple[Callable, float]], evidence: float
 ) -> None:
     for name, (fn, exact) in questions.items():
@@ -68,7 +68,7 @@ def poisson_rate() -> None:
         "chance of a zero count": (lambda sites: jnp.exp(-sites["rate"]), (1 + 1 / rate) ** -shape),
     }
     evidence = math.lgamma(shape) - shape * math.log(rate) - special.gammaln(counts + 1).sum()
-    compare(fitted(model, 2000), questions, evidence)
+    show_posterior(fitted(model, 2000), questions, evidence)
 
 
 def hierarchy() -> None:
@@ -98,7 +98,7 @@ def hierarchy() -> None:
         "first group's mean": (lambda sites: sites["effects"][0], mass @ first),
         "chance of a centre over 1.1": (lambda sites: sites["centre"] > 1.1, mass @ above),
     }
-    compare(fitted(model, 4000), questions, special.logsumexp(logs) + math.log(step))
+    show_posterior(fitted(model, 4000), questions, special.logsumexp(logs) + math.log(step))
 
 
 if __name__ == "__main__":

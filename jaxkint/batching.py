@@ -8,24 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkint.loops import even_chunks, joined_chunks
+
 #: The numbers that the members of a batch may hold at once: 128 MB in float32. More was slower.
 MAX_ENTRIES = 1 << 25
 
 
 def in_batches(function: Callable[..., Any], entries: int, *stacked: Any) -> Any:
     """``vmap(function)(*stacked)``, in even steps, where each member holds so many `entries`."""
-    count = len(jax.tree.leaves(stacked)[0])
-    steps = -(-count // members_at_once(entries))
-    if steps == 1:
+    count, size = len(jax.tree.leaves(stacked)[0]), members_at_once(entries)
+    if count <= size:
         return jax.vmap(function)(*stacked)
-    if steps == count:
+    if size == 1:
         return lax.map(lambda member: function(*member), stacked)
-    # The last step repeats a member, so that one compilation serves all.
-    index = jnp.minimum(jnp.arange(steps * -(-count // steps)), count - 1).reshape(steps, -1)
-    parts = lax.map(
-        lambda some: jax.vmap(function)(*some), jax.tree.map(lambda a: a[index], stacked)
-    )
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], parts)
+    steps = jax.tree.map(lambda a: jnp.asarray(a)[even_chunks(count, size)], stacked)
+    return joined_chunks(lax.map(lambda some: jax.vmap(function)(*some), steps), count)
 
 
 def members_at_once(entries: int) -> int:

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxkint.exponential import exp_negative
-from jaxkint.numerics import gauss_legendre, is_traced, safe_sqrt
+from jaxkint.numerics import ball_volume, gauss_legendre, is_traced, safe_sqrt
 
 # Gauss-Legendre nodes on each side of the origin: exact to rounding for the Gaussians.
 NODES_PER_SIDE = 32
@@ -47,7 +47,7 @@ class Kernel(eqx.Module):
         """The integral of K² in `d` dimensions, for a kernel that depends on |u| alone."""
         radius, weights = gauss_legendre(0.0, self.reach, NODES_PER_SIDE)
         values = self.at([radius] + [0 * radius] * (d - 1))
-        return d * _ball_volume(d) * jnp.sum(weights * radius ** (d - 1) * values**2)
+        return d * ball_volume(d) * jnp.sum(weights * radius ** (d - 1) * values**2)
 
     def __call__(self, u: ArrayLike) -> Array:
         """K(u), for `u` of shape ``(..., d)``."""
@@ -161,7 +161,7 @@ class Radial(Kernel):
     def at(self, offsets: Sequence[Array]) -> Array:
         d = len(offsets)
         radius = safe_sqrt(functools.reduce(jnp.add, [u * u for u in offsets]))
-        height = (d + 1) / (2 * _ball_volume(d))
+        height = (d + 1) / (2 * ball_volume(d))
         return jnp.where(radius <= 1, height * (d + 2 - (d + 3) * radius), 0)
 
 
@@ -178,16 +178,12 @@ def check_kernel(kernel: object, d: int) -> None:
         else:
             u = kernel.reach * (np.arange(_MASS_NODES) + 0.5) / _MASS_NODES
             values = np.asarray(kernel.at([jnp.asarray(u)] + [jnp.zeros(len(u))] * (d - 1)))
-            mass = d * _ball_volume(d) * kernel.reach * np.mean(u ** (d - 1) * values)
+            mass = d * ball_volume(d) * kernel.reach * np.mean(u ** (d - 1) * values)
     if not abs(mass - 1) < _MASS_TOLERANCE:
         raise ValueError(
             f"{type(kernel).__name__} has mass {mass:.4g} within its reach of {kernel.reach}, and "
             "not 1. Normalise it, or set reach to where it has died away."
         )
-
-
-def _ball_volume(d: int) -> float:
-    return math.pi ** (d / 2) / math.gamma(d / 2 + 1)
 
 
 def _check_order(kernel: Kernel, order: int, allowed: tuple[int, ...]) -> None:

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+from jax import Array, lax
 
+from jaxkint.batching import one_at_a_time
 from jaxkint.loops import every_blas_thread, one_blas_thread
-from jaxkint.numerics import Numbers, matmul, namespace, safe_divide
+from jaxkint.numerics import Numbers, matmul, namespace, pad_rows, safe_divide
 
 # Smaller matrices are factored before another thread has woken.
 _ROWS_FOR_THREADS = 1000
 
 
-def _one_at_a_time(function: Callable[..., Numbers]) -> Callable[..., Numbers]:
+def _for_either_array(function: Callable[..., Numbers]) -> Callable[..., Numbers]:
     """Pass `function` the array module, and make ``vmap`` loop over it.
 
     On a CPU, each batched LAPACK call waits for XLA's thread pool from inside it. As many at once
@@ -37,20 +39,20 @@ def _one_at_a_time(function: Callable[..., Numbers]) -> Callable[..., Numbers]:
     return run
 
 
-@_one_at_a_time
+@_for_either_array
 def cholesky(xp: Any, matrix: Numbers) -> Numbers:
     """The lower triangular root."""
     return xp.linalg.cholesky(matrix)
 
 
-@_one_at_a_time
+@_for_either_array
 def solve_lower(xp: Any, factor: Numbers, right: Numbers, *, transposed: bool = False) -> Numbers:
     """Solve with a lower triangular matrix, or with its transpose."""
     linalg: Any = scipy.linalg if xp is np else jax.scipy.linalg
     return linalg.solve_triangular(factor, right, int(transposed), True, check_finite=False)
 
 
-@_one_at_a_time
+@_for_either_array
 def inverse_root(xp: Any, matrix: Numbers) -> Numbers:
     """The lower triangular R for which ``R.T @ R`` is the inverse. It overwrites NumPy's input."""
     if xp is jnp:
@@ -83,6 +85,26 @@ def add_diagonal(matrix: Numbers, diagonal: Numbers) -> Numbers:
     return matrix
 
 
+def solve_positive(matrix: Array, right: Array) -> Array:
+    """Solve a positive definite system of a few hundred rows, by block Gauss-Jordan steps.
+
+    LAPACK would wake a second thread pool, whose spinning halves XLA's speed for 0.1 s after.
+    """
+    # Batched LAPACK calls can wait for each other for ever.
+    n, block, invert = len(matrix), 16, one_at_a_time(jnp.linalg.inv)
+    size = -(-n // block) * block
+    padded = jnp.eye(size, dtype=matrix.dtype).at[:n, :n].set(matrix)
+
+    def eliminate(k: Array, table: Array) -> Array:
+        rows = lax.dynamic_slice_in_dim(table, k * block, block, axis=0)
+        rows = matmul(invert(lax.dynamic_slice_in_dim(rows, k * block, block, 1)), rows)
+        table -= matmul(lax.dynamic_slice_in_dim(table, k * block, block, axis=1), rows)
+        return lax.dynamic_update_slice_in_dim(table, rows, k * block, axis=0)
+
+    table = jnp.concatenate([padded, pad_rows(right, size)], axis=1)
+    return lax.fori_loop(0, size // block, eliminate, table)[:n, size:]
+
+
 def triangular_factor(matrix: Numbers) -> Numbers:
     """The R of a tall matrix's QR factorisation, up to the signs of its rows.
 
@@ -97,14 +119,14 @@ def triangular_factor(matrix: Numbers) -> Numbers:
         along = matmul(columns, direction) * (jnp.arange(len(columns)) >= k)
         return columns - along[:, None] * direction, along
 
-    return jax.lax.scan(remove_column, matrix.T, jnp.arange(matrix.shape[1]))[1]
+    return lax.scan(remove_column, matrix.T, jnp.arange(matrix.shape[1]))[1]
 
 
 def _threads_for(matrix: np.ndarray) -> contextlib.AbstractContextManager:
     return every_blas_thread() if len(matrix) >= _ROWS_FOR_THREADS else contextlib.nullcontext()
 
 
-@_one_at_a_time
+@_for_either_array
 def solve(xp: Any, matrix: Numbers, right: Numbers) -> Numbers:
     """Solve a system, or each of a stack of them."""
     if xp is np or matrix.ndim == 2:
@@ -112,13 +134,13 @@ def solve(xp: Any, matrix: Numbers, right: Numbers) -> Numbers:
     return jax.vmap(solve)(matrix, right)
 
 
-@_one_at_a_time
+@_for_either_array
 def eigenvectors(xp: Any, symmetric: Numbers) -> Numbers:
     """As rows, from the largest eigenvalue down."""
     return xp.linalg.eigh(symmetric)[1].T[::-1]
 
 
-@_one_at_a_time
+@_for_either_array
 def nearest_rotation(xp: Any, matrix: Numbers) -> Numbers:
     """The orthogonal factor of a square matrix."""
     left, _, right = xp.linalg.svd(matrix)

@@ -25,6 +25,8 @@ from jaxkint.numerics import Numbers, is_traced, namespace
 _SECONDS_BEFORE_BAR = 2.0
 # NumPy holds Python's lock between operations, so more threads would only wait for it.
 _MAX_THREADS = 4
+# A megabyte or two.
+_ENTRIES_IN_CACHE = 1 << 18
 
 
 def iterate(count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -138,16 +140,28 @@ def choose(condition: Numbers, chosen: Any, other: Any) -> Any:
     )
 
 
-def in_chunks(function: Callable[..., Any], size: int, *rows: Any, label: str = "") -> Any:
-    """`function` of up to `size` rows at a time, to bound its memory, with its results joined."""
-    count = len(jax.tree.leaves(rows)[0])
+def in_chunks(
+    function: Callable[..., Any], entries: int, *rows: Any, least: int = 1, label: str = ""
+) -> Any:
+    """`function` of some rows at a time, with its results joined.
+
+    It holds so many `entries` for each row. A chunk fits in the cache, or has the `least` rows.
+    """
+    count, size = len(jax.tree.leaves(rows)[0]), max(_ENTRIES_IN_CACHE // entries, least)
     if count <= size:
         return function(*rows)
-    chunks = -(-count // size)
-    index = np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
-    parts = each(
-        lambda some: function(*take(rows, some)), namespace(rows).asarray(index), label=label
-    )
+    index = namespace(rows).asarray(even_chunks(count, size))
+    return joined_chunks(each(lambda some: function(*take(rows, some)), index, label=label), count)
+
+
+def even_chunks(count: int, most: int) -> np.ndarray:
+    """The rows of each chunk. The last repeats a row, so that one compilation serves all."""
+    chunks = -(-count // most)
+    return np.minimum(np.arange(chunks * -(-count // chunks)), count - 1).reshape(chunks, -1)
+
+
+def joined_chunks(parts: Any, count: int) -> Any:
+    """The `count` rows of results that are stacked as `even_chunks` are."""
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
 
 

@@ -1,15 +1,15 @@
 """Arithmetic that keeps its precision and its gradients on every device."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import Array, lax
 from jax.typing import ArrayLike
-
-from jaxkint.batching import one_at_a_time
 
 #: A NumPy array where the values are known, so that no precision is lost, or else a JAX array.
 Numbers = Any
@@ -23,6 +23,11 @@ def is_traced(tree: Any) -> bool:
 def namespace(*arrays: Any) -> Any:
     """``jax.numpy`` if any leaf is JAX's; else NumPy, which compiles nothing and keeps float64."""
     return jnp if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(arrays)) else np
+
+
+def special_functions(*arrays: Any) -> Any:
+    """``scipy.special``, or JAX's copy of it, to go with `namespace`."""
+    return scipy.special if namespace(arrays) is np else jax.scipy.special
 
 
 def known_in_double(tree: Any) -> Any:
@@ -93,24 +98,23 @@ def squared_distances(a: Array, b: Array) -> Array:
     )
 
 
-def solve_positive(matrix: Array, right: Array) -> Array:
-    """Solve a positive definite system of a few hundred rows, by block Gauss-Jordan steps.
+def scramble(index: Numbers) -> Numbers:
+    """A fixed pseudo-random 32-bit number for each integer: two rounds of multiply and fold."""
+    bits = index.astype(np.uint32) + 1
+    for multiplier in (0x9E3779B1, 0x85EBCA6B):
+        bits = bits * np.uint32(multiplier)
+        bits = bits ^ (bits >> 15)
+    return bits
 
-    LAPACK would wake a second thread pool, whose spinning halves XLA's speed for 0.1 s after.
-    """
-    # Batched LAPACK calls can wait for each other for ever.
-    n, block, invert = len(matrix), 16, one_at_a_time(jnp.linalg.inv)
-    size = -(-n // block) * block
-    padded = jnp.eye(size, dtype=matrix.dtype).at[:n, :n].set(matrix)
 
-    def eliminate(k: Array, table: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(table, k * block, block, axis=0)
-        rows = matmul(invert(lax.dynamic_slice_in_dim(rows, k * block, block, 1)), rows)
-        table -= matmul(lax.dynamic_slice_in_dim(table, k * block, block, axis=1), rows)
-        return lax.dynamic_update_slice_in_dim(table, rows, k * block, axis=0)
+def thinning(count: int, most: int) -> slice:
+    """Evenly spaced rows: all `count` of them, or at most `most`."""
+    return slice(None, None, -(-count // most))
 
-    table = jnp.concatenate([padded, pad_rows(right, size)], axis=1)
-    return lax.fori_loop(0, size // block, eliminate, table)[:n, size:]
+
+def ball_volume(d: int) -> float:
+    """Of the unit ball."""
+    return math.pi ** (d / 2) / math.gamma(d / 2 + 1)
 
 
 def gauss_legendre(lower: ArrayLike, upper: ArrayLike, count: int) -> tuple[Array, Array]:

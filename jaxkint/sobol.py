@@ -2,12 +2,9 @@
 
 import functools
 
-import jax
 import numpy as np
-from scipy import special
 
-from jaxkint.inputs.design import scramble
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, scramble, special_functions
 
 # Every point of this lattice, moved by half a step, is exact in float32.
 _BITS = 23
@@ -36,8 +33,7 @@ def uniform_points(d: int, size: int, sets: int = 1) -> np.ndarray:
 
 def normal_points(d: int, size: int, seed: Numbers) -> Numbers:
     """Shape ``(d, size)``: one set of normal points."""
-    inverse = special.ndtri if namespace(seed) is np else jax.scipy.special.ndtri
-    return inverse(_shifted(d, size, seed))
+    return special_functions(seed).ndtri(_shifted(d, size, seed))
 
 
 def seeds(entropy: Numbers, shape: tuple[int, ...]) -> Numbers:

@@ -8,13 +8,13 @@ from dense import close
 from scipy import signal, special, stats
 
 from jaxkint.posterior.bridge import bridge
+from jaxkint.posterior.clustering import find_modes
 from jaxkint.posterior.features import shared_features
 from jaxkint.posterior.jumps import score_defect
-from jaxkint.posterior.modes import find_modes
-from jaxkint.posterior.stein import fit_model
+from jaxkint.posterior.stein import fit_control_variate
 from jaxkint.posterior.transport.layer import normal_log_density
 from jaxkint.posterior.transport.start import Rotation, start_layer
-from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated, average, combine
+from jaxkint.results.replicates import REPLICATES, SEGMENTS, Replicated, combine, replicated_mean
 from jaxkint.weights.calibration import calibrate
 
 
@@ -80,13 +80,13 @@ def test_a_scale_parameter_gives_features_of_mean_zero(rng):
 def test_own_features_follow_a_step_and_have_mean_zero(kink):
     t = np.tile(stats.norm.ppf((np.arange(100_000) + 0.5) / 100_000), (1, 2)).astype(np.float32)
     weights, step = np.full(t.size, 1 / t.size, np.float32), (t < kink).astype(np.float32)
-    _, fitted = fit_model(t, np.float32([kink]), -t, weights, step)
+    _, fitted = fit_control_variate(t, np.float32([kink]), -t, weights, step)
     assert fitted.mean(dtype=float) == close(0, abs=2e-5)
     assert np.std(step - fitted) < 0.02 * step.std()
 
 
 def test_calibration_is_a_regression_with_held_out_residuals(rng):
-    n = 4 * BLOCKS
+    n = 4 * SEGMENTS
     features = np.r_[np.ones((1, n)), rng.normal(size=(5, n))]
     values, outermost = rng.normal(size=(1, n)) + features[1] ** 2, np.arange(n) < 3
     weighting, positive = calibrate(features, [2, 5], np.full(n, 1 / n), outermost)
@@ -106,7 +106,7 @@ def test_calibration_is_a_regression_with_held_out_residuals(rng):
 
 
 def test_calibrated_weights_stay_positive_when_the_features_ask_for_much(rng):
-    n = 4 * BLOCKS
+    n = 4 * SEGMENTS
     features = np.r_[np.ones((1, n)), rng.normal(0.7, size=(1, n))]
     weighting, positive = calibrate(features, [1], np.full(n, 1 / n), np.arange(n) < 1)
     assert weighting.maps[0, 0].min() < 0 == positive.min()
@@ -114,7 +114,7 @@ def test_calibrated_weights_stay_positive_when_the_features_ask_for_much(rng):
 
 
 def test_the_bridge_finds_the_mass_and_the_mean_under_a_poor_law(rng):
-    n, errors = 20 * BLOCKS, []
+    n, errors = 20 * SEGMENTS, []
     weights = np.full(n, 1 / n)
     for _ in range(200):
         x, proposed = rng.normal(1, size=n), rng.normal(size=(REPLICATES, 256))
@@ -131,8 +131,8 @@ def test_the_bridge_finds_the_mass_and_the_mean_under_a_poor_law(rng):
 
 
 def test_estimates_combine_by_their_errors_unless_they_disagree(rng):
-    n = 10 * BLOCKS
-    first, second = (average(np.full(n, 1 / n), rng.normal(0, s, (500, n))) for s in (1, 2))
+    n = 10 * SEGMENTS
+    first, second = (replicated_mean(np.full(n, 1 / n), rng.normal(0, s, (500, n))) for s in (1, 2))
     both = combine(first, [second])
     assert both.value.std() == close(np.sqrt(0.8 / n), rel=0.1)
     assert np.std(both.value / both.stderr) == close(1.1, abs=0.1)

@@ -10,8 +10,8 @@ from scipy.stats import qmc
 
 import jaxkint as jk
 from jaxkint.integrals.surrogate import likelihood
-from jaxkint.integrals.surrogate.exact import integrate_exactly
-from jaxkint.integrals.surrogate.fit import Data, fit_values
+from jaxkint.integrals.surrogate.closed_form import integrate_exactly
+from jaxkint.integrals.surrogate.regression import Data, fit_values
 from jaxkint.integrals.targets import Box
 
 BOX = {"bounds": (0, 1)}

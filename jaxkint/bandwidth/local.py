@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkint.bandwidth.metric import neighbour_scale, rounding_step
-from jaxkint.bandwidth.rules import silverman_factor
 from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame
+from jaxkint.bandwidth.silverman import silverman_factor
 from jaxkint.inputs.design import Distinct
-from jaxkint.numerics import safe_sqrt, squared_distances
+from jaxkint.numerics import ball_volume, safe_sqrt, squared_distances
 
 # The density is measured at this many rows, among at most this many neighbours.
 _LANDMARKS = 256
@@ -90,7 +90,7 @@ def _local_spread(z: Array, references: Array, counts: Array) -> Array:
     k = jnp.sqrt(jnp.sum(counts > 0)).astype(jnp.int32)
     share = jnp.sum(counts[nearest] * (jnp.arange(most) < k), axis=1) / counts.sum()
     radius = safe_sqrt(jnp.sum((z - references[nearest[:, k]]) ** 2, axis=1))
-    return radius / (math.sqrt(2) * math.exp(math.lgamma(d / 2 + 1) / d) * share ** (1 / d))
+    return radius * ball_volume(d) ** (1 / d) / (math.sqrt(2 * math.pi) * share ** (1 / d))
 
 
 def _lower_envelope(z: Array, landmarks: Array, wanted: Array, slope: Array) -> Array:

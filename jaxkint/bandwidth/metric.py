@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkint.bandwidth.rules import column_spread
+from jaxkint.bandwidth.silverman import column_spread
 from jaxkint.numerics import matmul, squared_distances
 
 # Each step looks at this share of the closest pairs. The first run is the least noisy, and is

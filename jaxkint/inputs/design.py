@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, scramble
 
 # With the full sample that makes 16 weight columns, a whole number of vector registers.
 BLOCKS = 15
@@ -108,15 +108,6 @@ def _skewness(points: Array, used: Array) -> Array:
     centred = jnp.where(used[:, None], points - jnp.mean(points, 0, where=used[:, None]), 0)
     centred /= jnp.max(jnp.abs(centred), axis=0)
     return jnp.sum(centred**3, axis=0) / jnp.sum(centred**2, axis=0) ** 1.5
-
-
-def scramble(index: Numbers) -> Numbers:
-    """A fixed pseudo-random 32-bit number for each integer: two rounds of multiply and fold."""
-    bits = index.astype(np.uint32) + 1
-    for multiplier in (0x9E3779B1, 0x85EBCA6B):
-        bits = bits * np.uint32(multiplier)
-        bits = bits ^ (bits >> 15)
-    return bits
 
 
 def block_by_group(groups: Numbers, otherwise: Numbers) -> Numbers:

@@ -9,12 +9,11 @@ import jax
 import numpy as np
 
 from jaxkint.inputs.numbers import as_numbers, require_finite
-from jaxkint.inputs.sample import Sample
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.inputs.sample import FRAME_ROWS, Sample
+from jaxkint.numerics import Numbers, is_traced, namespace, thinning
 
 # Points this many spreads from zero would lose two digits of their spread in float32.
 _FAR_FROM_ORIGIN = 100
-_ROWS_FOR_SPREAD = 255
 # Rounding by this share of the spread is a noise that the error bar still shows.
 _MAX_ROUNDING = 0.02
 #: What a function that needs concrete numbers raises when JAX traces it.
@@ -146,5 +145,5 @@ def _distance_from_origin(leaf: Any) -> float:
     # Chains may come first, so the longer of two leading axes counts the rows.
     rows = leaf.swapaxes(0, 1) if leaf.ndim > 1 and len(leaf) < min(leaf.shape[1], 30) else leaf
     with np.errstate(all="ignore"):
-        low, high = np.quantile(rows[:: -(-len(rows) // _ROWS_FOR_SPREAD)], [0.25, 0.75], axis=0)
+        low, high = np.quantile(rows[thinning(len(rows), FRAME_ROWS)], [0.25, 0.75], axis=0)
         return float(np.max(np.abs(low) / (high - low), where=high > low, initial=0))

@@ -11,9 +11,6 @@ from jaxkint.inputs.sample import Form, Sample
 from jaxkint.loops import in_chunks, is_staged, progress, take
 from jaxkint.numerics import Numbers
 
-# A polygon of a thousand sides then needs some hundred megabytes.
-_ROWS_AT_ONCE = 1 << 15
-
 
 def contains(region: Callable, form: Form, points: Numbers) -> Numbers:
     """Which rows lie inside. A function that JAX cannot trace is called on each in turn."""
@@ -28,9 +25,8 @@ def contains(region: Callable, form: Form, points: Numbers) -> Numbers:
         return found if is_staged(found) else jax.device_get(found)
 
     try:
-        answers = (
-            at_once(points) if is_staged(points) else in_chunks(at_once, _ROWS_AT_ONCE, points)
-        )
+        # In chunks, so that a polygon of a thousand sides needs only some hundred megabytes.
+        answers = at_once(points) if is_staged(points) else in_chunks(at_once, 8, points)
     # Other libraries fail on a tracer in many ways. A real fault fails again on plain numbers.
     except Exception:
         if is_staged(points):

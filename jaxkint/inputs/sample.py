@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxkint.inputs.numbers import as_numbers, is_table, require_finite, working_dtype
-from jaxkint.numerics import Numbers, held, is_traced, namespace
+from jaxkint.numerics import Numbers, held, is_traced, namespace, thinning
 
-# Rows that fix the origin and the unit. These only guard against rounding, so few will do.
-_FRAME_ROWS = 255
+#: Rows that fix the origin and the unit. These only guard against rounding, so few will do.
+FRAME_ROWS = 255
 # In spreads. A point further out, such as a file's fill value, would overflow float32 when squared.
 _FURTHEST = 1e12
 
@@ -86,7 +86,7 @@ class Sample(eqx.Module):
         """A typical point and spread, which one far outlier does not move."""
         points = held(self.points)
         xp = namespace(points)
-        some = points[:: -(-len(points) // _FRAME_ROWS)]
+        some = points[thinning(len(points), FRAME_ROWS)]
         origin = xp.sort(some, axis=0)[len(some) // 2]
         deviation = xp.sort(abs(some - origin), axis=0)
         typical = deviation[3 * len(some) // 4]

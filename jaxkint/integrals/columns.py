@@ -7,11 +7,11 @@ density ratio. Only the part of the values that follows that ratio differs betwe
 import numpy as np
 
 from jaxkint.linalg import eigenvectors
-from jaxkint.numerics import Numbers, held, matmul, namespace, safe_divide
+from jaxkint.numerics import Numbers, held, matmul, namespace, safe_divide, thinning
 from jaxkint.weights.matching import Match, standardiser
 
 #: A table with more columns than this is cut down.
-MAX_COLUMNS = 32
+MAX_MODELLED_COLUMNS = 32
 # The columns that are kept as they are, and the rows that choose them.
 _KEPT = 16
 _MAX_ROWS = 8192
@@ -24,7 +24,7 @@ def narrow(
 ) -> tuple[Numbers, Numbers]:
     """The new columns, at the points and at the nodes."""
     xp, standard = namespace(points, values, nodes, found), standardiser(points, used)
-    rows = slice(None, None, -(-len(points) // _MAX_ROWS))
+    rows = thinning(len(points), _MAX_ROWS)
     z, live = standard(held(points[rows])), used[rows, None]
     y = standardiser(values[rows, None], live[:, 0])(held(values[rows, None])) * live
 

@@ -11,7 +11,7 @@ from scipy.special import ndtri
 
 from jaxkint.inputs.domain import Domain, wrap
 from jaxkint.inputs.sample import Form
-from jaxkint.integrals.nodes import FINE_POINTS, SETS, condense
+from jaxkint.integrals.clouds import FINE_POINTS, SETS, condense
 from jaxkint.integrals.targets import Cloud, Product, line_rule, nodes_per_axis
 from jaxkint.loops import is_staged
 from jaxkint.numerics import Numbers, held, is_traced, known_in_double, matmul, namespace

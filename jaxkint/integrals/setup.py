@@ -17,7 +17,7 @@ from jaxkint.inputs.domain import Domain, read_domain
 from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import is_flat, require_rows
 from jaxkint.inputs.sample import read_sample
-from jaxkint.integrals.nodes import Region, measure_region
+from jaxkint.integrals.clouds import Region, measure_region
 from jaxkint.kernels import Kernel, check_kernel
 from jaxkint.loops import vectorised_jit
 from jaxkint.numerics import Numbers, is_traced, pad_rows, padded_size
@@ -41,22 +41,25 @@ class Setup(eqx.Module):
     design: Design
     method: Method
     kernel: Kernel
+    #: The bandwidth in the sample's frame, if one was given.
     scale: Numbers | None
+
+    @property
+    def _pairs(self) -> float:
+        n, d = self.domain.sample.points.shape
+        return self.method.exact_pairs(n, d, self.kernel, self.scale)
 
     def weights(self) -> Array:
         """The weights alone, for use under ``jit``: no replicate is computed."""
         sample, frame = self.domain.sample, self.domain.frame
-        scale = None if self.scale is None else frame.measure(self.scale)
-        weights = eqx.filter_jit(_rule)(self.design, self.method, self.kernel, scale, 0)[0].weights
-        return weights[: len(sample.points)] * frame.unit.prod().astype(weights.dtype)
+        rule = eqx.filter_jit(_rule)(self.design, self.method, self.kernel, self.scale, 0)[0]
+        return rule.weights[: len(sample.points)] * frame.unit.prod().astype(rule.weights.dtype)
 
     def build(self) -> tuple[Rule, Array | None]:
         """The method's rule and bandwidth, in the sample's frame. A known rule is NumPy's."""
-        n, d = self.domain.sample.points.shape
-        scale = None if self.scale is None else self.domain.frame.measure(self.scale)
-        pairs = self.method.exact_pairs(n, d, self.kernel, scale)
-        with budgeted(pairs, _REMEDY, traced=is_traced(self), mesh=self.design.mesh):
-            found = _build(self.design, self.method, self.kernel, scale, self.domain.code)
+        n = len(self.domain.sample.points)
+        with budgeted(self._pairs, _REMEDY, traced=is_traced(self), mesh=self.design.mesh):
+            found = _build(self.design, self.method, self.kernel, self.scale, self.domain.code)
         if self.design.mesh is not None and not is_traced(found):
             # Rows may lie on another host, and each needs all of them.
             everywhere = NamedSharding(self.design.mesh, PartitionSpec())
@@ -66,9 +69,7 @@ class Setup(eqx.Module):
 
     def refuse_too_many(self) -> None:
         """Raise now if `build` would, so that no other work comes first."""
-        n, d = self.domain.sample.points.shape
-        pairs = self.method.exact_pairs(n, d, self.kernel, self.scale)
-        require_feasible(pairs, _REMEDY, self.design.mesh)
+        require_feasible(self._pairs, _REMEDY, self.design.mesh)
 
     def refuse_too_few(self, code: Numbers) -> None:
         """Raise if `code` is known to say that the sample has too few distinct points."""
@@ -112,6 +113,7 @@ def read_setup(
     code = domain.code | flag_if(is_flat(sample, frame), Flag.DEGENERATE)
     if scale is not None:
         code |= flag_if(~is_valid_scale(scale), Flag.BAD_BANDWIDTH)
+        scale = frame.measure(scale)
 
     measured = nodes = None
     if region is not None:

@@ -13,13 +13,13 @@ from jaxkint.inputs.options import is_valid_scale, read_bandwidth
 from jaxkint.inputs.rank import require_rows
 from jaxkint.inputs.sample import Form, read_points
 from jaxkint.inputs.table import read_tables
-from jaxkint.integrals import estimators
-from jaxkint.integrals.entries import describe_unreached, sample_target
+from jaxkint.integrals import means
+from jaxkint.integrals.integrate import describe_unreached, sample_target
 from jaxkint.integrals.laws import normal_target
 from jaxkint.integrals.quadrature import report
-from jaxkint.integrals.rules import of_few_points, under_density
 from jaxkint.integrals.setup import read_setup
 from jaxkint.integrals.surrogate.method import Job, Surrogate, integrate_model
+from jaxkint.integrals.target_weights import of_few_points, under_density
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.loops import careful_arithmetic, each, of_one_kind
 from jaxkint.numerics import Numbers, is_traced, matmul, namespace
@@ -78,25 +78,25 @@ def region_risk(
     places, single = read_points(centers, "centers", domain.sample.form)
     root = _read_dispersion(dispersion, domain.sample.form)
     root = root / (domain.frame.unit if root.ndim == 1 else domain.frame.unit[:, None])
-    data = estimators.model_data(domain, is_volume=False)
+    data = means.model_data(domain, is_volume=False)
     places, root, box, points = of_one_kind(
         (domain.frame.locate(places), root, data.box, data.points)
     )
     targets, masses = each(lambda centre: normal_target(centre, root, *box), places)
     rule = setup.build()[0]
 
-    def solve(column: Numbers) -> estimators.Result:
+    def solve(column: Numbers) -> means.Result:
         if isinstance(method, Surrogate):
             weigh = eqx.Partial(_mean_in_region, rule, points, root)
             return integrate_model(
                 Job(data, column, targets, (places, masses), weigh, method.points, 0)
             )
 
-        def one(region: tuple[Numbers, Numbers]) -> estimators.Result:
+        def one(region: tuple[Numbers, Numbers]) -> means.Result:
             in_region = _in_region(rule, points, root, region)
             in_region = in_region.flagged(of_few_points(in_region))
             if isinstance(method, Balanced):
-                return estimators.mean_by_rule(in_region, column)
+                return means.mean_by_rule(in_region, column)
             value, stderr, code = in_region.apply(column)
             # Noisy losses make wide error bars that are still right.
             return value, stderr, code & ~np.int32(Flag.IMPRECISE)
@@ -104,7 +104,7 @@ def region_risk(
         return tuple(part.T for part in each(one, (places, masses)))
 
     code = domain.code | flag_if(~is_valid_scale(root), Flag.BAD_BANDWIDTH)
-    results = estimators.by_columns(solve, losses.ravel(), code)
+    results = means.by_columns(solve, losses.ravel(), code)
     return report(domain, *(part[0] if single else part for part in results))
 
 
@@ -159,7 +159,7 @@ def shift_weights(x_train: Any, x_test: Any) -> Numbers:
     train, test, _ = read_tables(x_train, x_test, ("x_train", "x_test"))
     require_rows(len(train.points), train.points.shape[1], 3, "x_train")
     domain = read_domain(train, None, None, None, None)
-    _, rule, unreached = estimators.match_target(domain, sample_target(domain, test, "x_test"))
+    _, rule, unreached = means.match_target(domain, sample_target(domain, test, "x_test"))
     if not is_traced(unreached) and math.isclose(unreached, 1):
         raise ValueError("x_test lies wholly away from x_train, so no weights can match it.")
     Status(

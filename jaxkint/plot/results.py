@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxkint.integrals.quadrature import Quadrature
+from jaxkint.numerics import thinning
 from jaxkint.plot.style import COLOURS, GREY, add_legend, given_or_new
 from jaxkint.posterior.fit import unconstrained_draws
 from jaxkint.posterior.posterior import Posterior
@@ -32,7 +33,7 @@ def weights(
     else:
         points, marked = unconstrained_draws(result.fit), np.zeros(len(size), bool)
         names = [f"unconstrained coordinate {k}" for k in range(points.shape[1])]
-    shown = np.arange(len(size)) % -(-len(size) // _MAX_POINTS_DRAWN) == 0
+    shown = thinning(len(size), _MAX_POINTS_DRAWN)
     if points.shape[1] == 1:
         across, up, labels = points[:, 0], size, (names[0], "weight")
         ax.scatter(across[shown], up[shown], s=8, color=COLOURS[0])

@@ -9,13 +9,11 @@ import numpy as np
 from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind, when
 from jaxkint.numerics import Numbers, interpolate, is_traced, namespace, safe_divide, safe_sqrt
 from jaxkint.posterior.estimators import Lines, Question, find_lines, plain_mean, posterior_mean
-from jaxkint.posterior.fit import Fit
+from jaxkint.posterior.fit import PosteriorFit
 from jaxkint.results.replicates import Replicated
 from jaxkint.results.status import Flag, flag_if
-from jaxkint.results.tails import has_heavy_tail
+from jaxkint.results.tails import MIN_EVENTS, has_heavy_tail
 
-# An event seen in fewer draws than this has no reliable error bar.
-_MIN_EVENTS = 8
 # Below this share of an average weight, a draw is not among those that the sample stands for.
 _LIGHT = 0.02
 # The density at a quantile is read off over this many plain standard errors on each side.
@@ -24,8 +22,6 @@ _WINDOW = 5.0
 _LEFT_BY_A_STEP, _MAX_STEPS = 0.1, 5
 # In ranges of the draws' values. Its fourth power, a variance's squared error, fits in float32.
 _MAX_PROPOSED = 1e9
-# Functions x points in one step, which keeps their features in the cache.
-_ENTRIES_AT_ONCE = 1 << 18
 
 
 class Answer(NamedTuple):
@@ -52,7 +48,7 @@ class _Search(NamedTuple):
 class Functions(NamedTuple):
     """k functions, less their medians and in units that bring them within -1 and 1."""
 
-    fit: Fit
+    fit: PosteriorFit
     at_draws: Numbers  # (k, n)
     at_proposals: Numbers | None
     median: Numbers
@@ -80,7 +76,7 @@ class Functions(NamedTuple):
         terms = f[:, rows] * (weights * self.fit.size > _LIGHT)
         # Counted as the number of equally weighted draws that they are worth.
         events = safe_divide(((terms != 0) @ weights) ** 2, (terms != 0) @ weights**2) + 0.5
-        code = flag_if(((events > 1) | (low < high)) & (events < _MIN_EVENTS), Flag.IMPRECISE)
+        code = flag_if(((events > 1) | (low < high)) & (events < MIN_EVENTS), Flag.IMPRECISE)
         code = code | flag_if(has_heavy_tail(xp.sort(terms, axis=1)), Flag.HEAVY_TAIL)
         value = self.median + self.unit * xp.clip(found.value, low, high)
         return Answer(value, self.unit * found.stderr, code)
@@ -146,7 +142,7 @@ class Functions(NamedTuple):
         low, high = (self._weighted_quantile(level + sign * reach) for sign in (-1, 1))
         stderr = xp.where(tied | (reach > window), (high - low) / 4, found.error * found.slope)
         stderr = xp.hypot(stderr, found.left)
-        code = flag_if(inner * n < _MIN_EVENTS, Flag.IMPRECISE)
+        code = flag_if(inner * n < MIN_EVENTS, Flag.IMPRECISE)
         code = code | flag_if(~(inner >= 0), Flag.NOT_FINITE)
         value = self.median + self.unit * xp.clip(
             found.value, self.ordered[:, 0], self.ordered[:, -1]
@@ -168,7 +164,12 @@ class Functions(NamedTuple):
 
 
 def answer(
-    ask: Callable, fit: Fit, values: Numbers, proposed: Numbers | None, plain: bool, *rest: Numbers
+    ask: Callable,
+    fit: PosteriorFit,
+    values: Numbers,
+    proposed: Numbers | None,
+    plain: bool,
+    *rest: Numbers,
 ) -> Any:
     """``ask(functions, *rest)`` for the columns of `values`, or `proposed` at the proposals."""
     given = (fit._replace(proposals=None), values, proposed, rest)
@@ -180,7 +181,12 @@ def answer(
 
 
 def _answer(
-    ask: Callable, plain: bool, fit: Fit, values: Numbers, proposed: Numbers | None, rest: tuple
+    ask: Callable,
+    plain: bool,
+    fit: PosteriorFit,
+    values: Numbers,
+    proposed: Numbers | None,
+    rest: tuple,
 ) -> Any:
     xp, wide = namespace(values), fit.weights.dtype
 
@@ -202,10 +208,10 @@ def _answer(
         functions = Functions(fit, f, new, median[:, 0], unit[:, 0], ordered, levels, lines, plain)
         return ask(functions, *rest)
 
-    size = -(-_ENTRIES_AT_ONCE // (len(values) + (0 if proposed is None else len(proposed))))
+    entries = len(values) + (0 if proposed is None else len(proposed))
     with careful_arithmetic():
         rows = jax.tree.map(xp.transpose, (values, proposed))
-        return in_chunks(some, size, *rows, label="answers")
+        return in_chunks(some, entries, *rows, label="answers")
 
 
 # Under vmap or grad without jit, its loops would otherwise be compiled anew in every call.

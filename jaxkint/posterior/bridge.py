@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxkint.loops import iterate
 from jaxkint.numerics import Numbers, namespace
-from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated, average, block_sums
+from jaxkint.results.replicates import REPLICATES, SEGMENTS, Replicated, block_sums, replicated_mean
 
 _NEWTON_STEPS = 24
 # The odds follow the two samples' precisions, within limits that keep a and b bounded. The lower
@@ -66,9 +66,9 @@ def both_sides(weights: Numbers, terms: Numbers, sets: Numbers) -> Replicated:
     """The average of `terms` over the draws, plus the sum over the `sets` of proposals."""
     # Each half has its own q, so its two sides differ from the other's and only their sum agrees.
     xp, halves = namespace(terms, sets), block_sums(sets, 2)
-    moved = average(weights, terms + 2 * xp.repeat(halves, len(weights) // 2, axis=-1))
+    moved = replicated_mean(weights, terms + 2 * xp.repeat(halves, len(weights) // 2, axis=-1))
     within = sets - xp.repeat(halves, REPLICATES // 2, axis=-1) / (REPLICATES // 2)
-    noise = Replicated.of(moved.value, 0 * moved.errors[..., :BLOCKS], within)
+    noise = Replicated.of(moved.value, 0 * moved.errors[..., :SEGMENTS], within)
     return Replicated(terms @ weights + sets.sum(-1), moved.errors + noise.errors)
 
 

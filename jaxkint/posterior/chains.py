@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkint.numerics import Numbers, namespace, safe_divide
-from jaxkint.results.replicates import BLOCKS
+from jaxkint.results.replicates import SEGMENTS
 
 # Longer series are averaged in runs first, which keeps the variance of their mean.
 _MAX_SERIES = 4096
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 def lay_out(rows: np.ndarray, longest: int) -> Layout:
     """A layout for `rows`, of the size that `longest` rows need."""
-    slots = BLOCKS * -(-longest // BLOCKS)
+    slots = SEGMENTS * -(-longest // SEGMENTS)
     index = np.arange(slots) * len(rows) // slots
     return Layout(rows[index], (np.diff(index, prepend=-1) > 0) / len(rows))
 

@@ -15,20 +15,18 @@ from jaxkint.posterior.cuts import has_large_modes, has_stray_mode, projections
 from jaxkint.posterior.mode import Mode, evaluated, some_axes
 from jaxkint.posterior.reciprocal import CLOSE
 from jaxkint.posterior.stein import Directions
+from jaxkint.results.tails import MIN_EFFECTIVE_SIZE
 
 # Chances of a false flag. Draws straight from the sampler can only have failed to converge.
 FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER = 0.01, 5e-4
 # Between this and a flag the draws may just be unlucky, so the answers still use the density.
 _BEYOND_DOUBT = 1e-5
-# With fewer effective draws the tests mean nothing, and the error bar is flagged instead.
-_MIN_EFFECTIVE_SIZE = 40
 # A mode with less of the draws than this needs effective draws only in proportion.
 _MAJOR_SHARE = 0.2
 # New points from a map with a misfit below this are near the draws.
 _NEAR = 0.5
 # Stein's identities are a fair test while the scores' defect is below its resolution.
 _MAX_DEFECT = 3e-3
-_AXES_AT_ONCE = 64
 # This share of the draws is too many for chance, if it lies where the density has no mass.
 _LOW_SHARE = 0.02
 # This many new points must have no density, and this many draws make the edge of the sample.
@@ -67,8 +65,8 @@ def check_mode(
 ) -> Findings:
     """Test a mode that holds `share` of the draws. `searched` says if others were looked for."""
     xp, (level, misfit) = namespace(mode), mode.level_and_misfit
-    testable, close = mode.count >= _MIN_EFFECTIVE_SIZE, misfit < CLOSE
-    unmixed = ~testable & (mode.count < _MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE)
+    testable, close = mode.count >= MIN_EFFECTIVE_SIZE, misfit < CLOSE
+    unmixed = ~testable & (mode.count < MIN_EFFECTIVE_SIZE * share / _MAJOR_SHARE)
     # Under a fitted law or any other, the draws of higher density are the more central ones.
     central = -xp.minimum(abs(mode.draws.x), 5).sum(0)
     flipped = testable & ~close & (xp.corrcoef(central, mode.log_density)[0, 1] < -0.5)
@@ -128,7 +126,7 @@ def _z_from_scores(mode: Mode, directions: Directions) -> Numbers:
         return xp.stack([z_scores(slopes, weights), z_scores(scales, weights)], axis=1)
 
     overall = (x * mode.scores).sum(0, keepdims=True) + len(x)
-    each = in_chunks(along, _AXES_AT_ONCE, xp.arange(len(x)))
+    each = in_chunks(along, x.shape[1], xp.arange(len(x)))
     return xp.concatenate([each.ravel(), z_scores(overall, weights)])
 
 

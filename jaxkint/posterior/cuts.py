@@ -20,7 +20,6 @@ _GAP, _TYPICAL, _DIP = 3.0, 2.0, 2.0
 _STEPS_ACROSS = 16
 # A group that is entered this often shows its own luck in the error bar.
 _MANY_VISITS = 4
-_ENTRIES_AT_ONCE = 1 << 20
 
 
 class Cuts(NamedTuple):
@@ -73,7 +72,7 @@ def has_large_modes(values: Numbers) -> Numbers:
         found = cuts(rows)
         return (found.distance > _APART * xp.maximum(*found.spreads))[inner].any(1)
 
-    return in_chunks(apart, -(-_ENTRIES_AT_ONCE // n), values).any()
+    return in_chunks(apart, n, values).any()
 
 
 def has_stray_mode(
@@ -100,7 +99,7 @@ def has_stray_mode(
         place = xp.take_along_axis(found.place, best[:, None], 1)
         return widths.max(1), (rows < place) == xp.asarray(below)[best][:, None]
 
-    widths, groups = in_chunks(widest, -(-_ENTRIES_AT_ONCE // n), values)
+    widths, groups = in_chunks(widest, n, values)
     row, stray = values[widths.argmax()], groups[widths.argmax()]
     crossings = xp.sum(stray[1:] != stray[:-1])
     if evaluate is None:

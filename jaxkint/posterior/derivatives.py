@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkint.numerics import Numbers, matmul, safe_divide
-from jaxkint.posterior.fit import Fit, Ratio
+from jaxkint.posterior.fit import PosteriorFit, Ratio
 
 # A quantile's derivative is a local linear fit over about this share of the nearer tail.
 _TAIL_SHARE = 0.5
@@ -23,13 +23,13 @@ def _change(values: Array) -> Array:
     return values - jax.lax.stop_gradient(values)
 
 
-def mean_change(fit: Fit, values: Array) -> Array:
+def mean_change(fit: PosteriorFit, values: Array) -> Array:
     """Zero, with the derivative of the mean of each column of `values`."""
     return _change(matmul(jnp.asarray(fit.weights), jnp.where(jnp.isfinite(values), values, 0)))
 
 
 def quantile_change(
-    fit: Fit, values: Array, proposed: Array | None, levels: Numbers, found: Numbers
+    fit: PosteriorFit, values: Array, proposed: Array | None, levels: Numbers, found: Numbers
 ) -> Array:
     """The same for the quantiles `found`, of shape ``(k, levels)``."""
     moving = _change(jnp.asarray(fit.weights))

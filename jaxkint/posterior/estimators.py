@@ -6,10 +6,10 @@ import numpy as np
 
 from jaxkint.loops import each, stack, take, when
 from jaxkint.numerics import Numbers, interpolate, namespace
-from jaxkint.posterior.fit import Fit, ModeFit, Ratio
+from jaxkint.posterior.fit import ModeFit, PosteriorFit, Ratio
 from jaxkint.posterior.mode import Mode
-from jaxkint.posterior.stein import Directions, fit_model
-from jaxkint.results.replicates import Replicated, average, combine
+from jaxkint.posterior.stein import Directions, fit_control_variate
+from jaxkint.results.replicates import Replicated, combine, replicated_mean
 from jaxkint.weights.calibration import Weighting
 
 # In draws: the finest probability that a sample resolves by counting.
@@ -44,7 +44,7 @@ class Question(NamedTuple):
     between: Numbers | None = None
 
 
-def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
+def find_lines(fit: PosteriorFit, values: Numbers, proposed: bool) -> Lines | None:
     """For the functions with these `values` at the draws, stacked over the modes."""
     if fit.modes.directions is None:
         return None
@@ -62,13 +62,13 @@ def find_lines(fit: Fit, values: Numbers, proposed: bool) -> Lines | None:
     return each(one, fit.modes.mode, fit.modes.directions)
 
 
-def plain_mean(fit: Fit, question: Question) -> Replicated:
+def plain_mean(fit: PosteriorFit, question: Question) -> Replicated:
     """The average with equal weights, or with the draws' own."""
-    found = average(fit.layout.weights, question.at_draws[:, fit.layout.rows])
+    found = replicated_mean(fit.layout.weights, question.at_draws[:, fit.layout.rows])
     return found.with_bias(unresolved=question.is_event * _RESOLUTION * fit.layout.weights.max())
 
 
-def posterior_mean(fit: Fit, lines: Lines | None, question: Question) -> Replicated:
+def posterior_mean(fit: PosteriorFit, lines: Lines | None, question: Question) -> Replicated:
     """The best mean of each function: within each mode, and then over the modes."""
     xp, fallback, centre = namespace(fit, question), plain_mean(fit, question), 0
     if fit.ratio is not None:
@@ -107,7 +107,7 @@ def _mode_mean(
     """Estimators from density values come first, and those from gradients must agree with them."""
     xp, weights, bridge = namespace(part, question), part.mode.layout.weights, part.bridge
     f = question.at_draws[:, part.mode.layout.rows]
-    plain = average(weights, f)
+    plain = replicated_mean(weights, f)
     centred = f - plain.value[:, None]
     spread = xp.sqrt(centred**2 @ weights)
     rounding = _SINGLE_ROUNDING * (spread + abs(plain.value))
@@ -162,8 +162,8 @@ def _with_own_features(
     if proposed is not None and lines.fitted is not None:
         kink = _sharpened(kink, lines.fitted[1], proposed, question)
     single = (a.astype(np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
-    model, fitted = fit_model(*single)
-    own = average(weights, f - fitted)
+    model, fitted = fit_control_variate(*single)
+    own = replicated_mean(weights, f - fitted)
     if proposed is None or lines.fitted is None:
         return [own]
     # The same model with q's scores has mean zero under q, and takes from the proposals what it

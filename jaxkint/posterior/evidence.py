@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxkint.loops import careful_arithmetic, each, of_one_kind
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, special_functions
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.mode import Mode, propose
 from jaxkint.posterior.partition import Partition
@@ -73,9 +73,10 @@ def mode_masses(
     """
     xp, targets, d = namespace(modes, bridges), modes.target, modes.draws.x.shape[1]
     value, errors = bridges.log_mass.value + targets.offset, xp.nan_to_num(bridges.log_mass.errors)
+    logsumexp = special_functions(value).logsumexp
     # Beside modes that are sound, a rough one is better judged by its number of draws.
     sound, counts = ~bridges.rough, 1 / modes.layout.weights.max(1)
-    per_draw = _log_sum(xp.where(sound, value, -np.inf)) - xp.log(counts @ sound)
+    per_draw = logsumexp(xp.where(sound, value, -np.inf)) - xp.log(counts @ sound)
     counted = ~sound & sound.any()
     masses = Replicated(
         xp.where(counted, per_draw + xp.log(counts), value), errors * ~counted[:, None]
@@ -83,12 +84,7 @@ def mode_masses(
     # Rounding, in the model and in the map, is partly the same at every point.
     rounding = epsilon * (1 + abs(targets.offset)) + np.finfo(np.float32).eps * (4 + d)
     masses = masses.with_bias(unresolved=_ROUGH_ERROR * bridges.rough, inexact=rounding)
-    total = _log_sum(masses.value)
+    total = logsumexp(masses.value)
     shares = xp.exp(masses.value - total)
     rough = ~(shares @ bridges.rough <= _MAX_ROUGH_SHARE)
     return masses, masses.weighted_sum(shares)._replace(value=total), rough
-
-
-def _log_sum(logs: Numbers) -> Numbers:
-    xp = namespace(logs)
-    return logs.max() + xp.log(xp.exp(logs - logs.max()).sum())

@@ -6,29 +6,29 @@ import jax
 import numpy as np
 
 from jaxkint.loops import choose, each, of_one_kind, stack, take
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, sum_by_label
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.chains import Layout, lay_out
 from jaxkint.posterior.checks import FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER, Findings, check_mode
+from jaxkint.posterior.clustering import find_modes
 from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, mode_masses, set_size
 from jaxkint.posterior.gaussian import can_fit_matrix
 from jaxkint.posterior.importance import (
-    Weighing,
+    WeightDiagnosis,
+    diagnose_weights,
     exchangeable_order,
-    judge_weights,
     normalised,
     resampled,
 )
 from jaxkint.posterior.jumps import score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate
-from jaxkint.posterior.modes import find_modes
+from jaxkint.posterior.mode_weights import ModeWeights, weigh
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.posterior.stein import Directions, find_directions
-from jaxkint.posterior.transport.train import Rows
+from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.posterior.verdict import is_stuck, judge
-from jaxkint.posterior.weights import Weights, weigh
-from jaxkint.results.replicates import REPLICATES, Replicated, average
+from jaxkint.results.replicates import REPLICATES, Replicated, replicated_mean
 from jaxkint.results.status import Status
 from jaxkint.sobol import seeds
 
@@ -46,7 +46,7 @@ class ModeFit(NamedTuple):
     directions: Directions | None
     #: See `score_defect`.
     defect: Numbers
-    weights: Weights
+    weights: ModeWeights
 
 
 class Ratio(NamedTuple):
@@ -61,7 +61,7 @@ class Ratio(NamedTuple):
     excess: Numbers = 0.0
 
 
-class Fit(NamedTuple):
+class PosteriorFit(NamedTuple):
     """A posterior as arrays."""
 
     #: Stacked along a first axis.
@@ -81,7 +81,7 @@ class Fit(NamedTuple):
     @property
     def plain_weights(self) -> Numbers:
         """Shape ``(n,)``: those of the plain average."""
-        return _scatter(*self.layout, len(self.weights))
+        return sum_by_label(self.layout.weights, self.layout.rows, len(self.weights))
 
     @property
     def size(self) -> Numbers:
@@ -89,18 +89,18 @@ class Fit(NamedTuple):
         return 1 / (self.layout.weights @ self.layout.weights)
 
 
-def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, Status]:
+def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[PosteriorFit, Status]:
     """The fit, and the flags that every answer carries."""
     arrays = of_one_kind((draws.points, draws.log_density, draws.scores, draws.run.log_weights))
     searched = namespace(arrays) is np
     *arrays, log_weights = arrays if searched else jax.lax.stop_gradient(arrays)
     xp, (n, d), density = namespace(arrays), draws.points.shape, draws.source.density
     even = everyone = jax.tree.map(xp.asarray, lay_out(np.arange(n), n))
-    picked, weighing = xp.arange(n), Weighing(Status(np.int32(0)), np.float32(0))
+    picked, diagnosis = xp.arange(n), WeightDiagnosis(Status(np.int32(0)), np.float32(0))
     if log_weights is not None:
         # Each draw is repeated as its weight asks. The fit then sees a chain that lingers.
         given = normalised(log_weights)[0]
-        order, weighing = exchangeable_order(given), judge_weights(given)
+        order, diagnosis = exchangeable_order(given), diagnose_weights(given)
         picked = order[resampled(given[order], n)]
         everyone = Layout(order[even.rows], given[order[even.rows]] * (even.weights > 0))
         arrays = take(arrays, picked)
@@ -127,10 +127,10 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
         own_scores = None if scores is None else scores[layout.rows].astype(wide, copy=False)
         log_density, own_scores = target.restrict(partition, own, values[layout.rows], own_scores)
         x = (own.T - target.centre.astype(wide)) / target.scale.astype(wide)
-        rows = Rows(x, log_density, own_scores)
+        rows = ScoredDraws(x, log_density, own_scores)
         evaluate = None if density is None else target.function(partition, density)
         effort = min(1, 2 / len(groups))
-        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, effort, weighing.outermost)
+        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, effort, diagnosis.outermost)
         mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
 
         bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
@@ -163,18 +163,13 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Fit, 
     log_shares, rough = _log_shares(modes, even, labels, draws.source.epsilon)
 
     stuck = len(groups) > 1 and is_stuck(labels, draws.run.chains)
-    status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough, weighing)
+    status, trusted = judge(draws, jax.tree.map(xp.any, findings), stuck, rough, diagnosis)
     shares = xp.exp(log_shares.value)[:, None] * modes.weights.best
-    weights = _scatter(modes.mode.layout.rows.ravel(), shares.ravel(), n)
+    weights = sum_by_label(shares.ravel(), modes.mode.layout.rows.ravel(), n)
     proposed = each(lambda mode: mode.target.points(mode.proposals.placed.x), modes.mode)
     proposals = draws.constrain(proposed.reshape(-1, d))
-    weights = xp.where(trusted, weights, _scatter(everyone.rows, everyone.weights, n))
-    return Fit(modes, partition, log_shares, proposals, everyone, trusted, weights), status
-
-
-def _scatter(rows: Numbers, values: Numbers, n: int) -> Numbers:
-    xp = namespace(rows, values)
-    return xp.bincount(rows, values, **{"minlength" if xp is np else "length": n})
+    weights = xp.where(trusted, weights, sum_by_label(everyone.weights, everyone.rows, n))
+    return PosteriorFit(modes, partition, log_shares, proposals, everyone, trusted, weights), status
 
 
 def _log_shares(
@@ -186,7 +181,7 @@ def _log_shares(
     by_mass = Replicated(masses.value - total.value, masses.errors)
     if len(masses.value) == 1:
         return Replicated(xp.zeros_like(by_mass.value), xp.zeros_like(by_mass.errors)), np.False_
-    counts = average(
+    counts = replicated_mean(
         everyone.weights, labels[everyone.rows] == np.arange(labels.max() + 1)[:, None]
     )
     by_count = Replicated(xp.log(counts.value), counts.errors / counts.value[:, None])
@@ -197,7 +192,7 @@ def _log_shares(
     return choose(use_counts, by_count, by_mass), rough & ~use_counts
 
 
-def unconstrained_draws(fit: Fit) -> np.ndarray:
+def unconstrained_draws(fit: PosteriorFit) -> np.ndarray:
     """Shape ``(n, d)``: the draws in the coordinates that were fitted; NaN if they were not."""
     modes = jax.tree.map(np.asarray, fit.modes.mode)
     points = np.full((len(fit.weights), modes.draws.x.shape[1]), np.nan)

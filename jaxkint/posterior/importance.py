@@ -4,27 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, special_functions
 from jaxkint.results.status import Flag, Status, flag_if
-from jaxkint.results.tails import pareto_shape, tail_size
+from jaxkint.results.tails import MIN_EFFECTIVE_SIZE, UNRELIABLE_SHAPE, pareto_shape, tail_excesses
 
-# Past this Pareto shape, importance sampling needs more draws than anyone has (Vehtari, Simpson,
-# Gelman, Yao and Gabry).
-MAX_PARETO_SHAPE = 0.7
 # A tail whose largest weight is below this many average ones does no harm, whatever its shape.
 _HARMLESS = 10.0
 # Bounded weights have a shape below zero, and its estimate errs by about half of this.
 _UNBOUNDED_SHAPE = 0.2
-_MIN_EFFECTIVE_SIZE = 40
 # Weights follow a schedule if their steps are this small beside their spread, in squares.
 _SMOOTH = 0.02
 
 
 def normalised(log_weights: Numbers) -> tuple[Numbers, Numbers]:
     """Weights that sum to one, and the log of their sum before."""
-    xp, top = namespace(log_weights), log_weights.max()
-    weights = xp.exp(log_weights - top)
-    return weights / weights.sum(), top + xp.log(weights.sum())
+    special = special_functions(log_weights)
+    return special.softmax(log_weights), special.logsumexp(log_weights)
 
 
 def exchangeable_order(weights: Numbers) -> Numbers:
@@ -43,11 +38,11 @@ def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
 
 def tail_of(weights: Numbers) -> tuple[Numbers, Numbers]:
     """The Pareto shape of some weights, and the largest."""
-    tail = namespace(weights).sort(weights)[-tail_size(len(weights)) - 1 :]
-    return pareto_shape(len(weights) * (tail[1:] - tail[0])[None])[0], tail[-1]
+    ordered = namespace(weights).sort(weights)
+    return pareto_shape(len(weights) * tail_excesses(ordered)[None])[0], ordered[-1]
 
 
-class Weighing(NamedTuple):
+class WeightDiagnosis(NamedTuple):
     """The verdict on some weights."""
 
     status: Status
@@ -55,13 +50,13 @@ class Weighing(NamedTuple):
     outermost: Numbers
 
 
-def judge_weights(weights: Numbers) -> Weighing:
+def diagnose_weights(weights: Numbers) -> WeightDiagnosis:
     """Flag weights that sum to one, if a few of them may dominate."""
     xp, n, size = namespace(weights), len(weights), 1 / (weights @ weights)
     shape, largest = tail_of(weights)
-    heavy = (shape > MAX_PARETO_SHAPE) & (n * largest > _HARMLESS)
-    few = size < min(_MIN_EFFECTIVE_SIZE, n / 2)
+    heavy = (shape > UNRELIABLE_SHAPE) & (n * largest > _HARMLESS)
+    few = size < min(MIN_EFFECTIVE_SIZE, n / 2)
     code = flag_if(heavy | few, Flag.HEAVY_WEIGHTS) | flag_if(xp.isnan(size), Flag.NOT_FINITE)
     facts = f"Pareto k {shape:.2f}, effective size {size:.0f}" if xp is np and code else ""
     status = Status(code, ((Flag.HEAVY_WEIGHTS, facts),) if facts else ())
-    return Weighing(status, largest * ((shape > _UNBOUNDED_SHAPE) | few))
+    return WeightDiagnosis(status, largest * ((shape > _UNBOUNDED_SHAPE) | few))

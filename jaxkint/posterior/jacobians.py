@@ -10,14 +10,14 @@ import numpy as np
 from jaxkint.loops import take
 from jaxkint.numerics import is_traced
 from jaxkint.posterior.chains import variance_of_mean
-from jaxkint.posterior.fit import Fit
+from jaxkint.posterior.fit import PosteriorFit
 from jaxkint.posterior.sources.draws import Draws
 
 # The likelihood ratio that convicts one suspect. By chance it is reached in under 0.4% of runs.
 _ODDS = 40.0
 
 
-def stray_jacobian(draws: Draws, fit: Fit) -> str | None:
+def stray_jacobian(draws: Draws, fit: PosteriorFit) -> str | None:
     """The name of the transform whose Jacobian the values seem to hold, if any."""
     if draws.jacobians is None or is_traced(fit):
         return None

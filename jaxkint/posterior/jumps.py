@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxkint.loops import in_chunks
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, thinning
 
 _LINES, _POINTS = 16, 64
 # Lines run this share of their length past the draws at their ends.
@@ -19,7 +19,7 @@ _TINY_STEP, _TINY_STEPS = 1e-5, 32
 # This far below the draws' log density, a defect has no weight.
 _DEPTH = 5.0
 # Without a function, this many draws are each compared with a near one.
-_PAIRS, _PAIRS_AT_ONCE = 4096, 512
+_PAIRS = 4096
 
 
 def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Numbers:
@@ -29,7 +29,7 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
     for a smooth density. `evaluate` gives the log density and scores at points ``(d, m)``.
     """
     xp, (d, n) = namespace(x), x.shape
-    axes = x[:: -(-d // (_LINES * 3 // 4))]
+    axes = x[thinning(d, _LINES * 3 // 4)]
     others = np.linspace(0, n // 2 - 1, _LINES - len(axes)).astype(int)
     start = x[:, xp.concatenate([axes.argmin(1), others])]
     way = x[:, xp.concatenate([axes.argmax(1), others + n // 2])] - start
@@ -57,8 +57,8 @@ def score_defect(x: Numbers, log_density: Numbers, evaluate: Callable) -> Number
 
 def stored_score_defect(x: Numbers, values: Numbers, scores: Numbers) -> Numbers:
     """The same from the draws alone. It sees a jump only where some are close on both sides."""
-    xp, step = namespace(x), -(-len(values) // _PAIRS)
-    x, values, scores = (a[..., ::step] for a in (x, values, scores))
+    xp, some = namespace(x), thinning(len(values), _PAIRS)
+    x, values, scores = (a[..., some] for a in (x, values, scores))
     single = x.astype(np.float32)
     squares, along = (single * single).sum(0), x.sum(0)
 
@@ -67,7 +67,7 @@ def stored_score_defect(x: Numbers, values: Numbers, scores: Numbers) -> Numbers
         distances = squares - 2 * single[:, some].T @ single
         return xp.where(along > along[some, None], distances, np.inf).argmin(1)
 
-    other = in_chunks(nearest, _PAIRS_AT_ONCE, xp.arange(len(values)))
+    other = in_chunks(nearest, len(values), xp.arange(len(values)))
     way, turn = x[:, other] - x, scores[:, other] - scores
     gaps = abs(values[other] - values - (way * (scores + turn / 2)).sum(0))
     # A smooth density bends by less than this. Stored values may also have been printed short.

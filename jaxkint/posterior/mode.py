@@ -7,16 +7,16 @@ import jax
 import numpy as np
 
 from jaxkint.loops import each, in_chunks, take
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, thinning
 from jaxkint.posterior.bridge import Bridge, bridge
 from jaxkint.posterior.chains import Layout, effective_size, z_scores
 from jaxkint.posterior.gaussian import standardise
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.reciprocal import UNSEEN, reciprocal, seen
 from jaxkint.posterior.stein import halves
-from jaxkint.posterior.transport.fit import fit_map, level_and_misfit
+from jaxkint.posterior.transport.growth import fit_map, level_and_misfit
 from jaxkint.posterior.transport.map import Map
-from jaxkint.posterior.transport.train import Rows
+from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.results.replicates import REPLICATES, block_sums
 from jaxkint.sobol import normal_points
 
@@ -29,11 +29,9 @@ _MAX_AXES = 48
 _WIDENING, _MAX_WIDENED = 0.7, 4
 # Among that many axes, a z-score this large comes by chance once in a thousand runs.
 _LOPSIDED = 4.5
-# Points x dimensions that go through the map at once, which keeps them in the cache.
-_ENTRIES_AT_ONCE = 1 << 17
 
 
-class Target(NamedTuple):
+class ModeDensity(NamedTuple):
     """One mode's share of the density, in coordinates in which its draws are standardised."""
 
     index: Numbers
@@ -86,7 +84,7 @@ class Mode(NamedTuple):
     """Everything that one mode's answers need, but its weights."""
 
     layout: Layout
-    target: Target
+    target: ModeDensity
     log_density: Numbers
     scores: Numbers | None
     #: The effective number of draws, for the coordinate that mixes worst.
@@ -165,22 +163,22 @@ def evaluated(of_proposals: Numbers, count: int) -> Numbers:
 
 def some_axes(x: Numbers) -> Numbers:
     """The coordinates that checks look at: all, or an even selection."""
-    return x[:: -(-len(x) // _MAX_AXES)]
+    return x[thinning(len(x), _MAX_AXES)]
 
 
-def locate(index: Numbers, layout: Layout, points: Numbers, values: Numbers) -> Target:
+def locate(index: Numbers, layout: Layout, points: Numbers, values: Numbers) -> ModeDensity:
     """The coordinates of the mode whose draws `layout` picks from `points`."""
     xp = namespace(points)
-    some = layout.rows[:: -(-len(layout.rows) // _MANY_ROWS)]
+    some = layout.rows[thinning(len(layout.rows), _MANY_ROWS)]
     first = points[some[0]].astype(float)[:, None]
     centre, scale = standardise(points[some].T - first, xp.full(len(some), 1 / len(some)))
-    return Target(index, first + centre, scale, xp.median(values[some]).astype(float))
+    return ModeDensity(index, first + centre, scale, xp.median(values[some]).astype(float))
 
 
 def fit_mode(
     layout: Layout,
-    target: Target,
-    rows: Rows,
+    target: ModeDensity,
+    rows: ScoredDraws,
     evaluate: Callable | None,
     seeds: Numbers,
     sizes: tuple[int, int],
@@ -244,7 +242,7 @@ def _place(maps: Map, x: Numbers, inputs: Numbers, method: Callable, scored: boo
                 found.points.T, found.scores.T if scored else None, radii, found.log_density
             )
 
-        found = in_chunks(some, max(_ENTRIES_AT_ONCE // d, 256), inputs.T, label="new points")
+        found = in_chunks(some, 2 * d, inputs.T, least=256, label="new points")
         return found._replace(radii=found.radii + np.float32(UNSEEN) * ~seen(fitted, found.x.T))
 
     both = each(half, maps, halves(x)[::-1], inputs)

@@ -7,7 +7,7 @@ holds for p so holds for each mode, even where two modes touch.
 from typing import NamedTuple
 
 from jaxkint.loops import each
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, special_functions
 
 
 class Partition(NamedTuple):
@@ -21,10 +21,8 @@ class Partition(NamedTuple):
 
     def log_shares(self, x: Numbers) -> Numbers:
         """Shape ``(modes, n)``: log r_k at the points ``(d, n)``."""
-        xp = namespace(self, x)
         terms = each(lambda m, w, top: top - (_times(w, x - m) ** 2).sum(0) / 2, *self)
-        terms = terms - terms.max(0)
-        return terms - xp.log(xp.exp(terms).sum(0))
+        return special_functions(terms).log_softmax(terms, axis=0)
 
     def scores(self, x: Numbers, k: Numbers) -> Numbers:
         """The gradient of log r_k."""

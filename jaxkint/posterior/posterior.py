@@ -18,15 +18,15 @@ from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.posterior.answers import Answer, Functions, answer
 from jaxkint.posterior.derivatives import mean_change, quantile_change
 from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, log_mass
-from jaxkint.posterior.fit import Fit, fit_posterior
+from jaxkint.posterior.fit import PosteriorFit, fit_posterior
 from jaxkint.posterior.importance import resampled
 from jaxkint.posterior.jacobians import stray_jacobian
+from jaxkint.posterior.mode_weights import CALIBRATED, SMOOTHED
 from jaxkint.posterior.questions import at_draws, at_proposals
 from jaxkint.posterior.reweighting import reweighted
 from jaxkint.posterior.sources.draws import Draws, Run, Source, read_log_weights
-from jaxkint.posterior.storage import as_tree
+from jaxkint.posterior.storage import as_datatree
 from jaxkint.posterior.summary import named_leaves, summary_table, top_level
-from jaxkint.posterior.weights import CALIBRATED, SMOOTHED
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.replicates import REPLICATES
 from jaxkint.results.rule import apply_to_leaves
@@ -54,7 +54,7 @@ class Posterior(eqx.Module):
 
     draws: Any
     status: Status
-    fit: Fit
+    fit: PosteriorFit
     run: Run
     source: Source = eqx.field(static=True)
     uncorrected: bool = eqx.field(static=True, default=False)
@@ -232,7 +232,7 @@ class Posterior(eqx.Module):
             facts["log_evidence_status"] = str(evidence.status)
         sites = named_leaves(top_level(self.draws, self.source.labels))
         table, uneven = self._summary(None, 0.9)[0], "modes" in self.stages
-        return as_tree(sites, np.asarray(self.weights), self.run, table, facts, resample=uneven)
+        return as_datatree(sites, np.asarray(self.weights), self.run, table, facts, resample=uneven)
 
     def _evidence(self, key: Any, evaluations: int) -> Estimate:
         fit, source = self.fit, self.source

@@ -10,7 +10,7 @@ from jaxkint.inputs.integrand import map_over_rows
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.posterior.sources.draws import Run, Source
 from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
-from jaxkint.posterior.sources.layouts import BY_CHAIN, BY_STEP, Reading
+from jaxkint.posterior.sources.readings import BY_CHAIN, BY_STEP, Reading
 
 
 def at_draws(fn: Any, draws: Any, source: Source, run: Run, what: str) -> Any:

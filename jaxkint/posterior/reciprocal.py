@@ -10,9 +10,9 @@ from scipy import special
 from jaxkint.loops import put
 from jaxkint.numerics import Numbers, namespace, safe_divide
 from jaxkint.posterior.bridge import Bridge, both_sides
-from jaxkint.posterior.transport.fit import level_and_misfit
-from jaxkint.results.replicates import REPLICATES, average, block_sums
-from jaxkint.results.tails import pareto_shape, tail_size
+from jaxkint.posterior.transport.growth import level_and_misfit
+from jaxkint.results.replicates import REPLICATES, block_sums, replicated_mean
+from jaxkint.results.tails import UNRELIABLE_SHAPE, pareto_shape, tail_excesses
 
 #: The squared radius that stands for a point where no draw was seen.
 UNSEEN = 1e30
@@ -23,8 +23,6 @@ _BALLS = np.array([0.1, 0.3, 0.6, 0.9, 0.99, 1.0])
 # weights that a few thousand draws never see.
 CLOSE, _TOO_FAR = 0.1, 2.0
 _MIN_EFFECTIVE = 20.0
-# A tail heavier than this is extrapolated as if it were this, since it must end somewhere.
-_MAX_PARETO_SHAPE = 0.75
 
 
 def seen(fitted: Numbers, points: Numbers) -> Numbers:
@@ -61,11 +59,12 @@ def reciprocal(
 
     # Each half's extremes bound the other's region, which correlates the halves' errors there.
     unseen = radii[0] >= UNSEEN
-    shared = average(weights, unseen * (misfit >= CLOSE)).stderr
+    shared = replicated_mean(weights, unseen * (misfit >= CLOSE)).stderr
     # Beyond the largest weight lies about one draw's chance, at the tail's mean excess.
-    largest = xp.sort(a * (weights > 0))[-tail_size(len(a)) - 1 :]
-    shape = xp.clip(pareto_shape((largest[1:] - largest[0])[None])[0], 0, _MAX_PARETO_SHAPE)
-    beyond = (largest[-1] - largest[0]) * weights.max() / (mass * (1 - shape))
+    excesses = tail_excesses(xp.sort(a * (weights > 0)))
+    # However heavy the tail looks, it must end somewhere.
+    shape = xp.clip(pareto_shape(excesses[None])[0], 0, UNRELIABLE_SHAPE)
+    beyond = excesses[-1] * weights.max() / (mass * (1 - shape))
     # Where no draw was fitted, q is as wrong as it is at the held-out draws that fell there.
     wrong = xp.sqrt(safe_divide((a - 1) ** 2 @ (weights * unseen), weights @ unseen))
     extrapolated = b * (radii[1] >= UNSEEN) * wrong

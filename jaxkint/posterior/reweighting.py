@@ -6,9 +6,10 @@ import jax
 
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.answers import Functions, answer
-from jaxkint.posterior.fit import Fit, Ratio
-from jaxkint.posterior.importance import MAX_PARETO_SHAPE, judge_weights, normalised, tail_of
+from jaxkint.posterior.fit import PosteriorFit, Ratio
+from jaxkint.posterior.importance import diagnose_weights, normalised, tail_of
 from jaxkint.results.status import Status
+from jaxkint.results.tails import UNRELIABLE_SHAPE
 
 # In averages of r. A point with more has no weight, or the ratio is flagged.
 _MAX_LOG_RATIO = math.log(1e9)
@@ -17,8 +18,8 @@ _MAX_THINNING = 2.0
 
 
 def reweighted(
-    fit: Fit, at_draws: Numbers, at_proposals: Numbers | None, plain: bool
-) -> tuple[Fit, Status]:
+    fit: PosteriorFit, at_draws: Numbers, at_proposals: Numbers | None, plain: bool
+) -> tuple[PosteriorFit, Status]:
     """From log r, of the same kind as `fit`. It has no proposals if r is unknown there."""
     xp, layout = namespace(fit, at_draws), fit.layout
     slots, _ = normalised(xp.log(layout.weights) + at_draws[layout.rows])
@@ -33,7 +34,7 @@ def reweighted(
     whole, plainly = before.at_draws * own, moved.plain_weights
     # Weighted draws were fitted without most of their light rows, which the ratio may now need.
     trusted = fit.trusted & (plainly @ whole < _MAX_THINNING * len(whole) * (plainly @ plainly))
-    shape = xp.clip(tail_of(whole[fit.modes.mode.layout.rows].ravel())[0], 0, MAX_PARETO_SHAPE)
+    shape = xp.clip(tail_of(whole[fit.modes.mode.layout.rows].ravel())[0], 0, UNRELIABLE_SHAPE)
     before = before._replace(excess=shape / (1 - shape))
 
     fit = fit._replace(trusted=trusted, ratio=before)
@@ -47,4 +48,4 @@ def reweighted(
     )
     weights = xp.where(trusted, weights, plainly)
     moved = moved._replace(trusted=trusted, weights=weights, ratio=after)
-    return moved, judge_weights(plainly).status
+    return moved, diagnose_weights(plainly).status

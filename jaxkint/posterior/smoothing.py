@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.bandwidth.rules import silverman_factor
+from jaxkint.bandwidth.silverman import silverman_factor
 from jaxkint.kernels import Gaussian
 from jaxkint.loops import compiled
 from jaxkint.numerics import Numbers, namespace, pad_rows, padded_size
-from jaxkint.results.replicates import BLOCKS, REPLICATES
+from jaxkint.results.replicates import REPLICATES, SEGMENTS
 from jaxkint.sums.cells import find_cells
 from jaxkint.sums.operator import kernel_operator
 from jaxkint.weights.calibration import Weighting
@@ -47,8 +47,8 @@ def smooth(z: Numbers, log_density: Numbers, equal: Numbers, count: Numbers) -> 
     # The dense part keeps the share of the draws that it has, and is spread by volume.
     weights = _normalised(dense * masses) * (kept @ dense)[:, None] + (1 - dense) * kept
     moves = (weights[:1] - weights[1:-1]) * (1 - 1 / REPLICATES)
-    blocks = xp.pad(moves[:, None], ((0, 0), (0, BLOCKS // REPLICATES - 1), (0, 0)))
-    maps = [weights[:1], blocks.reshape(BLOCKS, n), weights[-1:] - weights[:1]]
+    blocks = xp.pad(moves[:, None], ((0, 0), (0, SEGMENTS // REPLICATES - 1), (0, 0)))
+    maps = [weights[:1], blocks.reshape(SEGMENTS, n), weights[-1:] - weights[:1]]
     return Weighting(xp.concatenate(maps)[None].astype(equal.dtype))
 
 
@@ -68,7 +68,7 @@ def _volumes(z: Array, present: Array) -> Array:
     if n > MAX_UNPOOLED.get(d, n):
         cells = find_cells(z, jnp.ones_like(z[:, 0]), present[:, 0], CAPACITY[d])
         nodes, index, widening = cells.mean(z), cells.index, cells.widening
-        spreads = cells.mean(jnp.mean((z - nodes[index]) ** 2, axis=1))
+        spreads = cells.spreads(z)
         counts = jax.ops.segment_sum(kept, index, len(nodes))
     widths = jnp.full_like(nodes, widening)
     smooth = kernel_operator(Gaussian(), nodes, widths, spreads=spreads, reused=True)

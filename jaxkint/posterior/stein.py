@@ -90,7 +90,7 @@ def _features(t: Numbers, kink: Numbers, slopes: Numbers) -> Numbers:
     return xp.stack(features, axis=2)
 
 
-class Model(NamedTuple):
+class ControlVariate(NamedTuple):
     """For each half and each question, a combination of the features."""
 
     kink: Numbers
@@ -105,9 +105,9 @@ class Model(NamedTuple):
         return _joined((self.coefficients[:, :, None] @ features)[:, :, 0])
 
 
-def fit_model(
+def fit_control_variate(
     t: Numbers, kink: Numbers, slopes: Numbers, weights: Numbers, f: Numbers
-) -> tuple[Model, Numbers]:
+) -> tuple[ControlVariate, Numbers]:
     """The least squares fit to each row of `f`, and its held-out values."""
     xp, features = namespace(t, f), _features(t, kink, slopes)
     weights = weights.reshape(2, 1, 1, -1)
@@ -116,5 +116,5 @@ def fit_model(
     gram, eye = weighted @ centred.swapaxes(2, 3), np.eye(features.shape[2], dtype=f.dtype)
     gram = xp.nan_to_num(gram * (1 + _RIDGE * eye)) + 1e-20 * eye
     coefficients = solve(gram, weighted @ halves(f)[..., None])[::-1, :, :, 0]
-    model = Model(kink, coefficients)
+    model = ControlVariate(kink, coefficients)
     return model, model.of(features)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-def as_tree(
+def as_datatree(
     sites: dict[str, np.ndarray],
     weights: np.ndarray,
     run: Run,

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxkint.posterior.answers import Functions, answer
-from jaxkint.posterior.fit import Fit
+from jaxkint.posterior.fit import PosteriorFit
 from jaxkint.posterior.sources.draws import Run
 from jaxkint.results.status import Flag, flag_if, spoil_invalid
 
@@ -20,7 +20,7 @@ _MIN_CHAIN = 4
 
 
 def summary_table(
-    fit: Fit, run: Run, draws: dict, proposals: dict, prob: float, plain: bool
+    fit: PosteriorFit, run: Run, draws: dict, proposals: dict, prob: float, plain: bool
 ) -> tuple["pd.DataFrame", np.ndarray]:
     """The table without its flags, and the flags of each row. Both dicts are `named_leaves`."""
     import pandas as pd

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.checks import Findings
-from jaxkint.posterior.importance import Weighing
+from jaxkint.posterior.importance import WeightDiagnosis
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.results.status import Flag, Status, flag_if
 
@@ -30,12 +30,12 @@ def is_stuck(labels: np.ndarray, chains: tuple[int, ...]) -> bool:
 
 
 def judge(
-    draws: Draws, found: Findings, stuck: bool, rough: Numbers, weighing: Weighing
+    draws: Draws, found: Findings, stuck: bool, rough: Numbers, diagnosis: WeightDiagnosis
 ) -> tuple[Status, Numbers]:
     """The flags, and whether anything beyond the plain average holds."""
     xp, n = namespace(found), len(draws.log_density)
     # Weights with a heavy tail explain why the draws fall short, and the density then helps most.
-    sound, bounded = weighing.status.code == 0, weighing.outermost == 0
+    sound, bounded = diagnosis.status.code == 0, diagnosis.outermost == 0
     found = found._replace(cut_off=found.cut_off & bounded, narrow=found.narrow & bounded)
     found = found._replace(
         mismatch=found.mismatch & sound, clear_mismatch=found.clear_mismatch & sound
@@ -68,4 +68,4 @@ def judge(
             (Flag(0), f"{count} transitions diverged") if harmless else (Flag.DIVERGENT, count)
         )
     wrong = found.unmixed | found.flipped | edge | found.narrow | found.clear_mismatch
-    return Status(code, tuple(details)) | weighing.status, checked & ~wrong
+    return Status(code, tuple(details)) | diagnosis.status, checked & ~wrong

@@ -12,7 +12,7 @@ from jaxkint.numerics import Numbers, namespace, safe_divide, safe_sqrt
 REPLICATES = 16
 #: Each run is cut again, which steadies the choice between estimates. The error bar needs the
 #: longer runs, as neighbouring draws are correlated.
-BLOCKS = 3 * REPLICATES
+SEGMENTS = 3 * REPLICATES
 # Two estimates disagree when they are this many standard errors apart. Setting a far better one
 # aside by chance is costly, so that is made very rare.
 _DISAGREEMENT = 6.0
@@ -40,7 +40,7 @@ def jackknife_variance(deviations: Numbers) -> Numbers:
 class Replicated(NamedTuple):
     """Estimates ``(k,)``, with what each part of the data adds to their errors.
 
-    `errors` is ``(k, BLOCKS + REPLICATES + 3)``: the blocks of draws, the sets of new points, and
+    `errors` is ``(k, SEGMENTS + REPLICATES + 3)``: the blocks of draws, the sets of new points, and
     three probes. These are the bias of fitting, that of what the draws do not resolve, and that
     of inexact arithmetic or gradients. It is linear in the estimate, so the two combine alike.
     """
@@ -71,8 +71,8 @@ class Replicated(NamedTuple):
     def stderr(self) -> Numbers:
         """Shape ``(k,)``."""
         rows = namespace(self).moveaxis(self.errors, -1, 0)
-        runs = rows[:BLOCKS].reshape(REPLICATES, -1, *rows.shape[1:]).sum(1)
-        return safe_sqrt(squared_error([runs, rows[BLOCKS:-3]], rows[-3:]))
+        runs = rows[:SEGMENTS].reshape(REPLICATES, -1, *rows.shape[1:]).sum(1)
+        return safe_sqrt(squared_error([runs, rows[SEGMENTS:-3]], rows[-3:]))
 
     def with_bias(self, *, unresolved: Numbers = 0.0, inexact: Numbers = 0.0) -> "Replicated":
         """The same estimates, with further errors that no average removes."""
@@ -121,12 +121,12 @@ def combine(trusted: Replicated, others: Sequence[Replicated]) -> Replicated:
     )
 
 
-def block_sums(terms: Numbers, count: int = BLOCKS) -> Numbers:
+def block_sums(terms: Numbers, count: int = SEGMENTS) -> Numbers:
     """The sums over `count` equal runs of the last axis."""
     return terms.reshape(*terms.shape[:-1], count, -1).sum(-1)
 
 
-def average(weights: Numbers, values: Numbers) -> Replicated:
+def replicated_mean(weights: Numbers, values: Numbers) -> Replicated:
     """The weighted average of each row of `values`, whose columns are in blocks."""
     value = values @ weights
     return Replicated.of(value, block_sums((values - value[..., None]) * weights))

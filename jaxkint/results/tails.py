@@ -1,28 +1,37 @@
-"""Whether a sample's tails are too heavy for an error bar."""
+"""Whether a sample is too small, or its tails too heavy, for an error bar."""
 
 import numpy as np
 
 from jaxkint.numerics import Numbers, namespace, safe_divide
 
+#: With fewer events, or fewer effective draws, an error bar says little about itself.
+MIN_EVENTS, MIN_EFFECTIVE_SIZE = 8, 40
+#: Past this Pareto shape, a mean needs more draws than anyone has (Vehtari, Simpson, Gelman, Yao
+#: and Gabry).
+UNRELIABLE_SHAPE = 0.7
 # From this Pareto shape on the variance is infinite, and an error bar means nothing.
-_MAX_PARETO_SHAPE = 0.5
+_NO_VARIANCE_SHAPE = 0.5
 # A fitted shape is believed only if one draw holds this share of the squared deviations.
 _DOMINANT_SHARE = 0.08
-_MIN_TAIL = 5
 
 
 def tail_size(n: int) -> int:
-    """How many of n values make a tail."""
-    return max(min(n // 5, int(3 * n**0.5)), _MIN_TAIL)
+    """How many of n values make a tail, by the rule of Pareto smoothed importance sampling."""
+    return max(min(n // 5, int(3 * n**0.5)), 5)
 
 
-def has_heavy_tail(ordered: Numbers, most: float = _MAX_PARETO_SHAPE) -> Numbers:
+def tail_excesses(ordered: Numbers) -> Numbers:
+    """Along the last, sorted axis: how far each value of the upper tail lies past its start."""
+    tail = ordered[..., -tail_size(ordered.shape[-1]) - 1 :]
+    return tail[..., 1:] - tail[..., :1]
+
+
+def has_heavy_tail(ordered: Numbers, most: float = _NO_VARIANCE_SHAPE) -> Numbers:
     """For each sorted, centred row: whether either tail's Pareto shape seems over `most`."""
-    size, total = tail_size(ordered.shape[1]), (ordered**2).sum(1)
+    total = (ordered**2).sum(1)
     heavy = [
-        (side[:, -1] ** 2 > _DOMINANT_SHARE * total)
-        & (pareto_shape(side[:, 1:] - side[:, :1]) > most)
-        for side in (ordered[:, -size - 1 :], -ordered[:, size::-1])
+        (side[:, -1] ** 2 > _DOMINANT_SHARE * total) & (pareto_shape(tail_excesses(side)) > most)
+        for side in (ordered, -ordered[:, ::-1])
     ]
     return heavy[0] | heavy[1]
 
@@ -33,13 +42,12 @@ def falls_like_a_pole(ordered: Numbers) -> Numbers:
     This is steadier than `has_heavy_tail`, but takes a bounded peak for a power law too.
     """
     tail = ordered[-tail_size(len(ordered)) - 1 :]
-    return namespace(tail).log(tail[1:] / tail[0]).mean() > _MAX_PARETO_SHAPE
+    return namespace(tail).log(tail[1:] / tail[0]).mean() > _NO_VARIANCE_SHAPE
 
 
 def mean_excess_past_largest(ordered: Numbers) -> Numbers:
     """For each sorted row: by how much, on average, a value that beats its largest would."""
-    xp, tail = namespace(ordered), ordered[:, -tail_size(ordered.shape[1]) - 1 :]
-    excesses = tail[:, 1:] - tail[:, :1]
+    xp, excesses = namespace(ordered), tail_excesses(ordered)
     # From a shape of 1 on there is no such mean.
     shape = xp.clip(pareto_shape(excesses), 1e-3, 0.9)
     scale = excesses[:, excesses.shape[1] // 2] * shape / (2**shape - 1)

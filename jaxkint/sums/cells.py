@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkint.inputs.design import scramble
-from jaxkint.numerics import safe_divide
+from jaxkint.numerics import safe_divide, scramble
 
 # The sides of the cubes, in bandwidths: the finest that is of use, and a size that always fits.
 _FINEST, _COARSEST = 0.25, 64.0
@@ -40,6 +39,10 @@ class Cells(eqx.Module):
         member = values[jnp.zeros_like(self.sizes, rows.dtype).at[self.index].max(rows)]
         differences = ((values - member[self.index]).T * self.share).T
         return member + jax.ops.segment_sum(differences, self.index, len(self.sizes))
+
+    def spreads(self, z: Array) -> Array:
+        """The variance of each cell's points `z`, along an average axis."""
+        return jnp.maximum(self.mean(jnp.mean((z - self.mean(z)[self.index]) ** 2, axis=1)), 0)
 
 
 def find_cells(z: Array, widths: Array, live: Array, capacity: int) -> Cells:

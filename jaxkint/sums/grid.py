@@ -19,7 +19,7 @@ from jaxkint.kernels import ProductKernel
 from jaxkint.numerics import matmul, pad_rows
 from jaxkint.sums.exact import Rows, exact_sum
 
-MAX_DIMENSION = 3
+MAX_GRID_DIMENSION = 3
 # By dimension: nodes along each axis, and the fewest nodes in a bandwidth. A pair's error is
 # about 0.02 / nodes³ of the kernel's peak, and most of that cancels in a sum.
 _NODES = {1: 2048, 2: 512, 3: 128}

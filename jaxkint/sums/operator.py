@@ -27,13 +27,13 @@ def uses_grid(backend: str, kernel: Kernel, m: int, n: int, d: int) -> bool:
     """Whether a sum over n sources at m rows, with one bandwidth for all, goes on the grid."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}.")
-    if backend == "grid" and (d > grid.MAX_DIMENSION or not isinstance(kernel, ProductKernel)):
+    if backend == "grid" and (d > grid.MAX_GRID_DIMENSION or not isinstance(kernel, ProductKernel)):
         raise ValueError(
-            f"backend='grid' needs a product kernel and at most {grid.MAX_DIMENSION} dimensions; "
-            f"got {type(kernel).__name__} in {d}. Use backend='exact'."
+            f"backend='grid' needs a product kernel and at most {grid.MAX_GRID_DIMENSION} "
+            f"dimensions; got {type(kernel).__name__} in {d}. Use backend='exact'."
         )
     # A lattice resolves a kernel with a kink or a jump too coarsely to be chosen unasked.
-    suits = kernel.smooth and d <= grid.MAX_DIMENSION and m * n > _MAX_PAIRS_BEFORE_GRID
+    suits = kernel.smooth and d <= grid.MAX_GRID_DIMENSION and m * n > _MAX_PAIRS_BEFORE_GRID
     return backend == "grid" or (backend == "auto" and suits)
 
 

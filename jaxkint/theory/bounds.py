@@ -10,13 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from jaxkint.batching import in_batches
 from jaxkint.inputs.numbers import as_numbers, require_finite
 from jaxkint.numerics import is_traced, matmul
-
-_SIGNS_AT_ONCE = 1 << 22
 
 
 def _positive(**arguments: Any) -> list[Array]:
@@ -46,8 +45,7 @@ def rademacher_average(key: Array, values: Any, draws: int = 1000) -> Array:
     def largest(key: Array) -> Array:
         return jnp.abs(matmul(jax.random.rademacher(key, (len(table),), table.dtype), table)).max()
 
-    batch = max(1, min(draws, _SIGNS_AT_ONCE // len(table)))
-    return lax.map(largest, jax.random.split(key, draws), batch_size=batch).mean() / len(table)
+    return in_batches(largest, 8 * len(table), jax.random.split(key, draws)).mean() / len(table)
 
 
 def rademacher(key: Array, values: Any, supremum: ArrayLike, delta: ArrayLike = 0.05) -> Array:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkint.bandwidth.rules import column_spread
 from jaxkint.bandwidth.scale import as_matrix
+from jaxkint.bandwidth.silverman import column_spread
 from jaxkint.batching import side_by_side
+from jaxkint.integrals.targets import Box
 from jaxkint.kernels import Kernel, ProductKernel
 from jaxkint.numerics import Numbers, matmul
 from jaxkint.results.rule import weighted_sum
@@ -35,8 +36,6 @@ _OUTER_INTERVALS = 72
 # An infinite side is cut at this multiple of the distance to the furthest point.
 _EXTENT = 3.0
 _EVEN_SPREADS = 2.0
-
-Box = tuple[Array, Array]
 
 
 class Convolutions(NamedTuple):

@@ -11,10 +11,11 @@ from jax import Array
 
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
 from jaxkint.inputs.integrand import map_over_points, read_values
-from jaxkint.inputs.options import read_bounds
+from jaxkint.inputs.options import read_bandwidth, read_bounds
 from jaxkint.inputs.sample import Sample
 from jaxkint.integrals.laws import support_of
 from jaxkint.integrals.setup import read_setup
+from jaxkint.integrals.targets import Box
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.numerics import is_traced, namespace, safe_divide
 from jaxkint.results.rule import weighted_sum
@@ -142,9 +143,10 @@ def decompose(
             map_over_points(phi, Sample(points, sample.form), "phi"), density_at(points)
         )
 
-    points, scale = jnp.asarray(sample.points, dtype), jnp.asarray(setup.scale, dtype)
+    points = jnp.asarray(sample.points, dtype)
+    scale = jnp.asarray(read_bandwidth(bandwidth, sample.form), dtype)
     box, density_box = (
-        tuple(namespace(side).broadcast_to(side, d).astype(dtype) for side in sides)
+        Box(*(namespace(side).broadcast_to(side, d).astype(dtype) for side in sides))
         for sides in (read_bounds(support, sample.form, "support"), support_of(density))
     )
     fine, coarse = (

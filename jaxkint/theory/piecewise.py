@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxkint.batching import in_batches
 from jaxkint.kernels import ProductKernel
 from jaxkint.numerics import gauss_legendre, legendre_table, matmul, safe_divide
 
 NODES_PER_INTERVAL = 16
-_ENTRIES_AT_ONCE = 1 << 22
 
 
 class Axis(eqx.Module):
@@ -99,5 +99,4 @@ def contract_rows(values: Array, matrices: Array) -> Array:
             lambda rest, row: matmul(row, rest.reshape(len(row), -1)), rows, values
         )
 
-    batch = _ENTRIES_AT_ONCE * matrices[0].shape[1] // values.size
-    return lax.map(one, list(matrices), batch_size=max(1, min(batch, len(matrices[0]))))
+    return in_batches(one, 8 * values.size // matrices[0].shape[1], list(matrices))

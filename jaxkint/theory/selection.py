@@ -1,6 +1,5 @@
 """Choosing the bandwidth of the paper's methods."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
+from jaxkint.bandwidth.silverman import column_spread, silverman_factor
+from jaxkint.batching import in_batches
 from jaxkint.inputs.design import BLOCKS, Design, find_distinct
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
@@ -24,7 +24,7 @@ from jaxkint.sums.budget import budgeted
 from jaxkint.sums.operator import kernel_operator
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.base import Method
-from jaxkint.weights.box import box_moments
+from jaxkint.weights.kernel_mass import box_moments
 from jaxkint.weights.paper import DensityMethod, LeaveOneOut
 
 _FORMULAS = ("silverman", "scott", "theorem")
@@ -246,7 +246,7 @@ def _search(
         if values is None
         else _simulation(design, method, kernel, values)
     )
-    curve = lax.map(criterion, grid, batch_size=math.gcd(len(grid), 8))
+    curve = in_batches(criterion, method.entries(*design.points.shape), grid)
     best = jnp.argmin(jnp.nan_to_num(curve, nan=jnp.inf))
     if shape == "scalar":
         return grid[best], curve, None, (best == 0) | (best == len(grid) - 1)

@@ -14,7 +14,7 @@ from jaxkint.batching import in_batches
 from jaxkint.inputs.domain import read_domain
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.sample import read_sample
-from jaxkint.integrals.entries import integrate
+from jaxkint.integrals.integrate import integrate
 from jaxkint.integrals.setup import read_setup
 from jaxkint.integrals.surrogate.method import Surrogate
 from jaxkint.kernels import Kernel

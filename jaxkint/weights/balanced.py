@@ -14,7 +14,7 @@ from jaxkint.results.rule import Rule, jackknife_bias
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.sums.operator import MAX_STORED_PAIRS, Operator, kernel_operator, uses_grid
 from jaxkint.weights.base import TOLERATED_SHARE, Method, stops_short
-from jaxkint.weights.box import box_moments, is_plain_gaussian, region_moments
+from jaxkint.weights.kernel_mass import box_moments, is_plain_gaussian, region_moments
 from jaxkint.weights.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
 from jaxkint.weights.passes import EXTRA_SUMS, PASSES, balance
 from jaxkint.weights.polynomials import fit_polynomials

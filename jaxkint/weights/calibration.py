@@ -11,7 +11,7 @@ import numpy as np
 from jaxkint.linalg import cholesky, solve_lower
 from jaxkint.loops import each, iterate
 from jaxkint.numerics import Numbers, namespace
-from jaxkint.results.replicates import BLOCKS, REPLICATES, Replicated
+from jaxkint.results.replicates import REPLICATES, SEGMENTS, Replicated
 
 _POSITIVE_STEPS = 40
 
@@ -19,7 +19,7 @@ _POSITIVE_STEPS = 40
 class Weighting(NamedTuple):
     """Several sets of weights for n points in blocks, and the linear maps to their errors.
 
-    `maps` is ``(sets, BLOCKS + 2, n)``: the weights, each block's sum of weighted held-out
+    `maps` is ``(sets, SEGMENTS + 2, n)``: the weights, each block's sum of weighted held-out
     residuals, and one probe for what the points do not resolve.
     """
 
@@ -76,8 +76,10 @@ def calibrate(
         fitted = solve(cholesky(gram - left_out), features @ own.T).T @ features
         return (own - fitted * equal * ~parts.any(0)).reshape(len(parts), len(sizes), n)
 
-    blocks = (np.arange(n) * BLOCKS // n == np.arange(BLOCKS)[:, None]).reshape(REPLICATES, -1, n)
-    residuals = each(held_out, grams, blocks).reshape(BLOCKS, len(sizes), n)
+    blocks = (np.arange(n) * SEGMENTS // n == np.arange(SEGMENTS)[:, None]).reshape(
+        REPLICATES, -1, n
+    )
+    residuals = each(held_out, grams, blocks).reshape(SEGMENTS, len(sizes), n)
     few = xp.argsort(~outermost)[: n // REPLICATES]
     outer = rooted[:, few] * outermost[few]
     tail = held_out(outer @ outer.T, outermost[None])

@@ -14,8 +14,17 @@ import numpy as np
 from jaxkint.batching import one_at_a_time
 from jaxkint.linalg import solve
 from jaxkint.loops import in_chunks, is_staged, iterate, when
-from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace, safe_divide
-from jaxkint.weights.tilt import Tilt, tilt
+from jaxkint.numerics import (
+    Numbers,
+    held,
+    is_traced,
+    matmul,
+    namespace,
+    safe_divide,
+    special_functions,
+    thinning,
+)
+from jaxkint.weights.tilt import Tilt, curvature, tilt
 
 # In standard deviations: no outlier may stand in for a shift.
 _FURTHEST = 6.0
@@ -56,8 +65,8 @@ def match(points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers) -> Ma
     xp, standard = namespace(points, nodes, shares), standardiser(points, used)
     centres = np.linspace(0, len(nodes) - 1, _BUMPS).astype(int)
     features = _feature_map(held(standard(nodes[centres])))
-    rows_at_once = _MAX_ENTRIES // features(points[:1]).shape[1]
-    own, others = (slice(None, None, -(-len(a) // rows_at_once)) for a in (points, nodes))
+    count = features(points[:1]).shape[1]
+    own, others = (thinning(len(a), _MAX_ENTRIES // count) for a in (points, nodes))
     raw = features(standard(points[own]))
     rescale = standardiser(raw, used[own])
     tables = rescale(raw), used[own], rescale(features(standard(nodes[others]))), shares[others]
@@ -71,9 +80,8 @@ def match(points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers) -> Ma
     def log_ratio(rows: Numbers) -> Numbers:
         return matmul(rescale(features(standard(rows))), coefficients)
 
-    logs, at_nodes = (in_chunks(log_ratio, rows_at_once, rows) for rows in (points, nodes))
-    weights = xp.exp(xp.where(used, logs, -np.inf) - xp.where(used, logs, -np.inf).max())
-    return Match(weights / weights.sum(), logs, at_nodes)
+    logs, at_nodes = (in_chunks(log_ratio, count, rows) for rows in (points, nodes))
+    return Match(special_functions(logs).softmax(xp.where(used, logs, -np.inf)), logs, at_nodes)
 
 
 def _feature_map(centres: Numbers) -> Callable[[Numbers], Numbers]:
@@ -100,10 +108,7 @@ def _derivative(
     weights = found.weights * xp.exp(logs - held(logs))
     own = matmul(weights, features) / weights.sum()
     gap = matmul(shares, target) / shares.sum() - own
-    rooted = held(features - own) * xp.sqrt(found.weights)[:, None]
-    inverse = solve(
-        matmul(rooted.T, rooted) + xp.diag(penalty), xp.eye(len(penalty), dtype=gap.dtype)
-    )
+    inverse = solve(curvature(held(features), found.weights, penalty), xp.diag(1 + 0 * penalty))
     return matmul(xp.nan_to_num(inverse), gap - held(gap))
 
 

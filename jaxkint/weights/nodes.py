@@ -67,7 +67,7 @@ def pooled_nodes(
     cells = find_cells(z, local.factor, live, CAPACITY[d])
     offsets = z - cells.mean(z)[cells.index]
     covariance = cells.mean(offsets[:, :, None] * offsets[:, None, :])
-    spreads = jnp.maximum(jnp.trace(covariance, axis1=1, axis2=2) / d, 0)
+    spreads = cells.spreads(z)
 
     # A cell whose count and mean say everything about its points is left out whole.
     crowded = cells.sizes > d + 1

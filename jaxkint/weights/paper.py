@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxkint.bandwidth.rules import column_spread, silverman_factor
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
+from jaxkint.bandwidth.silverman import column_spread, silverman_factor
 from jaxkint.inputs.design import Design, block_by_group, find_distinct, kept_rows
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkint.numerics import legendre_table, matmul, solve_positive
+from jaxkint.linalg import solve_positive
+from jaxkint.numerics import legendre_table, matmul
 
 _MAX_TERMS = 256
 _MAX_DEGREE = 32

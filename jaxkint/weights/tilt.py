@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkint.linalg import solve
 from jaxkint.loops import iterate, when
-from jaxkint.numerics import Numbers, first_largest, namespace
+from jaxkint.numerics import Numbers, first_largest, matmul, namespace
 
 _MAX_STEPS = 20
 # Newton's method doubles its digits at each step, so the step after this gain would be idle.
@@ -22,6 +22,13 @@ class Tilt(NamedTuple):
 
     coefficients: Numbers
     weights: Numbers
+
+
+def curvature(features: Numbers, weights: Numbers, penalty: Numbers) -> Numbers:
+    """The Hessian of the loss: the features' covariance under the weights, plus the ridge."""
+    xp = namespace(features, weights)
+    rooted = (features - matmul(weights, features)) * xp.sqrt(weights)[:, None]
+    return matmul(rooted.T, rooted) + xp.diag(penalty)
 
 
 def tilt(
@@ -39,19 +46,16 @@ def tilt(
         loss = logs.max(0) + xp.log(weights.sum(0)) - candidates @ means
         loss = xp.nan_to_num(loss + candidates**2 @ penalty / 2, nan=np.inf)
         best = first_largest(-loss)
-        return Tilt(candidates[best], weights[:, best] / weights[:, best].sum()), loss[-1] - loss[
-            best
-        ]
+        found = Tilt(candidates[best], weights[:, best] / weights[:, best].sum())
+        return found, loss[-1] - loss[best]
 
     def newton(state: tuple[Tilt, Numbers]) -> tuple[Tilt, Numbers]:
         coefficients, weights = state[0]
-        found = weights @ features
-        rooted = (features - found) * xp.sqrt(weights)[:, None]
-        step = solve(rooted.T @ rooted + xp.diag(penalty), means - found - penalty * coefficients)
+        shortfall = means - weights @ features - penalty * coefficients
+        step = solve(curvature(features, weights, penalty), shortfall)
         sizes = np.r_[0.5 ** np.arange(_HALVINGS), 0]
         return best_of(coefficients + sizes[:, None] * xp.nan_to_num(step))
 
     first = best_of(start[None])[0], xp.ones(())
-    return iterate(_MAX_STEPS, lambda _, state: when(state[1] > _CONVERGED, newton, state), first)[
-        0
-    ]
+    last = iterate(_MAX_STEPS, lambda _, state: when(state[1] > _CONVERGED, newton, state), first)
+    return last[0]

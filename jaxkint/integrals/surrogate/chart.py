@@ -16,7 +16,6 @@ from jaxkint.numerics import Numbers, namespace
 _LAST_NODE, FURTHEST = 10.0, 30.0
 # The share of the points at each end that may be outliers.
 TRIMMED = 0.005
-_ROWS_AT_ONCE = 16384
 
 
 class Shape(NamedTuple):
@@ -73,9 +72,8 @@ class Chart(NamedTuple):
 
     def log_envelope_at(self, points: Numbers) -> Numbers:
         """The whole of it, for rows in the sample's frame."""
-        return in_chunks(
-            lambda some: self.log_envelope(self.place(some)).sum(1), _ROWS_AT_ONCE, points
-        )
+        terms = self.unit.size if self.shape is None else self.shape.coefficients.size
+        return in_chunks(lambda some: self.log_envelope(self.place(some)).sum(1), terms, points)
 
     def rule(self, target: Box | Product) -> Product:
         """The target as a rule for each axis of t."""

@@ -69,6 +69,12 @@ def same_group(groups: Numbers, live: Numbers) -> Numbers:
     return (groups[:, None] == groups) & (live & (groups >= 0))[:, None] & live
 
 
+def leave_one_out(root: Numbers, y: Numbers) -> tuple[Numbers, Numbers]:
+    """``K⁻¹ y``, and each value's residual when it is left out, from the root of ``K⁻¹``."""
+    alpha = root.T @ (root @ y)
+    return alpha, alpha / namespace(root).einsum("ij,ij->j", root, root)
+
+
 class _Point(NamedTuple):
     vector: Numbers
     deviance: Numbers
@@ -93,7 +99,7 @@ def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> 
     covariance += narrow
     root = inverse_root(with_noise(process, inputs, covariance, groups))
     inverse = inverse_from_root(root)
-    alpha = root.T @ (root @ y)
+    alpha, held_out = leave_one_out(root, y)
 
     # Moving z by e changes the covariance by -steep * (z - z')(e - e').
     steep = wide + 4 * narrow
@@ -136,10 +142,7 @@ def _evaluate(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> 
     moves, traces = (xp.concatenate(part, axis=-1) for part in zip(*effects, strict=True))
     whitened = root @ moves
     deviance = xp.nan_to_num(y @ alpha - 2 * xp.log(xp.diag(root)).sum(), nan=np.inf)
-    gradient, misfit = (
-        traces - alpha @ moves,
-        safe_divide(((alpha / xp.diag(inverse)) ** 2).sum(), y @ y),
-    )
+    gradient, misfit = traces - alpha @ moves, safe_divide(held_out @ held_out, y @ y)
     return _Point(xp.concatenate(settings), deviance, gradient, whitened.T @ whitened, misfit)
 
 
@@ -222,7 +225,7 @@ def smoother_if_better(
 
     def held_out(share: Numbers) -> Numbers:
         root = inverse_root(with_noise(noisier(share), inputs, 1 * covariance, groups))
-        return xp.nan_to_num(((root.T @ (root @ y) / (root * root).sum(0)) ** 2).sum(), nan=np.inf)
+        return xp.nan_to_num((leave_one_out(root, y)[1] ** 2).sum(), nan=np.inf)
 
     # Where the values are noise already, more of it changes little, and must not win by chance.
     shares = xp.asarray([0, 0.1, 0.4, 1.6])

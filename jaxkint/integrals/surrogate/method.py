@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxkint.inputs.design import Design
-from jaxkint.integrals.surrogate.answer import Answer, answer
-from jaxkint.integrals.surrogate.exact import model_mean
-from jaxkint.integrals.surrogate.fit import Data, Fit, fit_values
+from jaxkint.integrals.surrogate.closed_form import model_mean
+from jaxkint.integrals.surrogate.integral import Integral, integrate_fit
+from jaxkint.integrals.surrogate.regression import Data, SurrogateFit, fit_values
 from jaxkint.integrals.targets import Target
 from jaxkint.kernels import Kernel
 from jaxkint.loops import careful_arithmetic, compiled, each, is_staged, one_blas_thread
@@ -87,15 +87,15 @@ def integrate_model(job: Job) -> tuple[Numbers, Numbers, Numbers]:
     return _differentiable(job) if is_traced(job) else _in_double(_answers, job)[0][:3]
 
 
-def _answers(job: Job, *, in_values: bool = False, in_places: bool = False) -> tuple[Answer, Any]:
+def _answers(job: Job, *, in_values: bool = False, in_places: bool = False) -> tuple[Integral, Any]:
     """The answers; with their weights if `in_values`, and with `_slopes` if `in_places`."""
 
-    def one_output(values: Numbers) -> tuple[Answer, Any]:
+    def one_output(values: Numbers) -> tuple[Integral, Any]:
         fit = fit_values(job.data, values, job.most_rows)
 
-        def one_target(target: Target, detail: Any) -> Answer:
+        def one_target(target: Target, detail: Any) -> Integral:
             rule = functools.partial(job.weigh, detail)
-            found = answer(fit, job.data, values, target, rule, differentiated=in_values)
+            found = integrate_fit(fit, job.data, values, target, rule, differentiated=in_values)
             return found if in_values else found._replace(weights=None)
 
         found = each(one_target, job.targets, job.details, label="targets", threads=False)
@@ -110,7 +110,9 @@ def _answers(job: Job, *, in_values: bool = False, in_places: bool = False) -> t
 
 
 @compiled
-def _slopes(fit: Fit, points: Array, targets: Target, weights: Array) -> tuple[Array, Target]:
+def _slopes(
+    fit: SurrogateFit, points: Array, targets: Target, weights: Array
+) -> tuple[Array, Target]:
     """The derivatives of the answers in the points and in the targets, for the model as fitted."""
     gradients = jax.grad(lambda points: fit.predict(points).sum())(points)
     moved = each(jax.grad(functools.partial(model_mean, fit)), targets)

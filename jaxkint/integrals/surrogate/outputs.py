@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxkint.integrals.surrogate.method import Job, integrate_model
 from jaxkint.linalg import eigenvectors
-from jaxkint.numerics import Numbers, held, matmul, namespace, safe_sqrt
+from jaxkint.numerics import Numbers, held, matmul, namespace, safe_sqrt, thinning
 from jaxkint.results.status import Flag, flag_if
 
 # Up to this many outputs each get their own model, and more share this many.
@@ -22,7 +22,7 @@ def integrate_outputs(job: Job) -> tuple[Numbers, Numbers, Numbers]:
     xp, rule = namespace(values, job.weigh(None)), job.weigh(None)
     finite = xp.isfinite(values).all(0)
     values = xp.where(finite, values, 0)
-    some = held(values)[xp.argsort(~job.data.used, stable=True)[:: -(-len(values) // _ROWS)]]
+    some = held(values)[xp.argsort(~job.data.used, stable=True)[thinning(len(values), _ROWS)]]
     # Eigenvectors over the rows, as there may be far more outputs.
     axes = xp.linalg.qr(matmul(eigenvectors(matmul(some, some.T))[:MAX_MODELS], some).T)[0]
     combined = matmul(values, axes)

@@ -21,8 +21,6 @@ from jaxkint.integrals.targets import Product
 from jaxkint.loops import each, in_chunks
 from jaxkint.numerics import Numbers, namespace
 
-# A block of this many pairs stays in a core's cache.
-_PAIRS_AT_ONCE = 1 << 16
 # Correlations below e to minus this would reach denormal numbers, which are slow.
 _MAX_EXPONENT = 40.0
 # A bend follows log(1 + bend t) until that argument falls to about this, and then goes straight.
@@ -190,4 +188,4 @@ def correlations(a: Numbers, b: Numbers) -> tuple[Numbers, Numbers]:
 def _in_blocks(function: Callable[..., Numbers], columns: int, *rows: Numbers) -> Numbers:
     if namespace(rows) is not np:
         function = jax.checkpoint(function)
-    return in_chunks(function, max(_PAIRS_AT_ONCE // columns, 64), *rows)
+    return in_chunks(function, 4 * columns, *rows, least=64)

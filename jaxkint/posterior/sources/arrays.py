@@ -13,7 +13,6 @@ from jaxkint.inputs.options import inside_bounds, read_bounds
 from jaxkint.inputs.rank import is_flat
 from jaxkint.inputs.sample import Form, Sample, read_sample, read_tree
 from jaxkint.numerics import Numbers, is_traced, namespace
-from jaxkint.posterior.sources.box import Box
 from jaxkint.posterior.sources.draws import (
     Draws,
     Run,
@@ -24,7 +23,14 @@ from jaxkint.posterior.sources.draws import (
 )
 from jaxkint.posterior.sources.functions import evaluate_density, evaluate_scores, value_if_accepted
 from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
-from jaxkint.posterior.sources.layouts import BY_CHAIN, BY_STEP, Reading, find_reading, table_chains
+from jaxkint.posterior.sources.readings import (
+    BY_CHAIN,
+    BY_STEP,
+    Reading,
+    find_reading,
+    table_chains,
+)
+from jaxkint.posterior.sources.support import Support
 from jaxkint.results.status import Flag, Status, flag_if
 
 # The check for collinear columns costs n d², and needs several rows for each column.
@@ -47,8 +53,8 @@ def read_arrays(
     sample = _as_sample(rows, "draws")
     points, form = sample.points, sample.form
     require_size(*points.shape)
-    box = Box(*read_bounds(bounds, form))
-    code = _check_points(sample, box)
+    support = Support(*read_bounds(bounds, form))
+    code = _check_points(sample, support)
     own = run.log_weights
     own = own if log_weights is None else _numbers(merge(log_weights, "log_weights"), "log_weights")
     run = dataclasses.replace(run, log_weights=read_log_weights(own, len(points)))
@@ -81,8 +87,8 @@ def read_arrays(
     if density is None and name in _SAMPLERS_NAMES:
         found = _from_a_sampler(found, name)
     elif density is None and gradients is None and not is_traced((points, values)):
-        found = dataclasses.replace(found, jacobians=box.usual_jacobians(form, points))
-    found = found if bounds is None else _unbounded(found, box, form)
+        found = dataclasses.replace(found, jacobians=support.usual_jacobians(form, points))
+    found = found if bounds is None else _unbounded(found, support, form)
     if scores is not None:
         _require_uphill(found.points, found.scores, run.log_weights)
     return found
@@ -119,17 +125,17 @@ def _numbers(rows: Any, what: str) -> Numbers:
     return leaves[0].ravel()
 
 
-def _check_points(sample: Sample, box: Box) -> Numbers:
+def _check_points(sample: Sample, support: Support) -> Numbers:
     """Refuse known points that are flat or out of bounds, and flag traced ones."""
     points, (n, d) = sample.points, sample.points.shape
     code = flag_if(~namespace(points).isfinite(points).all(), Flag.NOT_FINITE)
     if 2 * d < n and d <= _MAX_RANK_DIMENSION:
         code = code | flag_if(is_flat(sample, sample.frame(), "draws"), Flag.DEGENERATE)
-    inside = inside_bounds(points, *box)
+    inside = inside_bounds(points, *support)
     if not is_traced(inside) and not inside.all():
         raise ValueError(
             f"{np.sum(~inside)} draws lie outside the bounds, first at index {np.argmin(inside)}. "
-            f"They were read as lower {box.lower} and upper {box.upper}."
+            f"They were read as lower {support.lower} and upper {support.upper}."
         )
     return code | flag_if(~inside.all(), Flag.BAD_BOUNDS)
 
@@ -176,14 +182,16 @@ def _from_a_sampler(draws: Draws, name: str) -> Draws:
     return dataclasses.replace(draws, source=source, status=status, can_reweight=False)
 
 
-def _unbounded(draws: Draws, box: Box, form: Form) -> Draws:
-    """The same draws, in coordinates in which the box is the whole space."""
+def _unbounded(draws: Draws, support: Support, form: Form) -> Draws:
+    """The same draws, in coordinates in which the support is the whole space."""
 
     def freed(density: Callable | None) -> Callable | None:
-        return density and (lambda new: box.with_jacobian(new, *density(box.constrain(new))))
+        return density and (
+            lambda new: support.with_jacobian(new, *density(support.constrain(new)))
+        )
 
-    (free, on_bound), constrain = box.unconstrain(draws.points), draws.constrain
-    values, scores = box.with_jacobian(free, draws.log_density, draws.scores)
+    (free, on_bound), constrain = support.unconstrain(draws.points), draws.constrain
+    values, scores = support.with_jacobian(free, draws.log_density, draws.scores)
     counts = [] if is_traced(on_bound) else zip(form.columns, on_bound, strict=True)
     named = ", ".join(f"{count} of {name}" for name, count in counts if count)
     details = ((Flag.ON_BOUND, f"draws in columns: {named}"),) if named else ()
@@ -194,7 +202,7 @@ def _unbounded(draws: Draws, box: Box, form: Form) -> Draws:
         log_density=values,
         scores=scores,
         scored=freed(draws.scored),
-        constrain=lambda new: constrain(box.constrain(new)),
+        constrain=lambda new: constrain(support.constrain(new)),
         source=dataclasses.replace(draws.source, density=freed(draws.source.density)),
         status=Status(code, draws.status.details + details),
     )

@@ -13,8 +13,8 @@ from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.results.status import Flag, Status
 
 # One n x d array of float64 stays within 800 MB. Sobol points end at 21,201 dimensions.
-MAX_ENTRIES = 100_000_000
-MAX_DIMENSION = 20_000
+MAX_NUMBERS = 100_000_000
+MAX_PARAMETERS = 20_000
 # About two draws for each replicate of the error bar.
 MIN_DRAWS = 30
 
@@ -110,10 +110,10 @@ def require_size(n: int, d: int) -> None:
         raise ValueError(
             f"Got {n} draws of {d} numbers, but at least {MIN_DRAWS} are needed.{hint}"
         )
-    if n * d > MAX_ENTRIES or d > MAX_DIMENSION:
+    if n * d > MAX_NUMBERS or d > MAX_PARAMETERS:
         raise ValueError(
-            f"Got {n} draws of {d} parameters; the limits are {MAX_DIMENSION:,} parameters and "
-            f"{MAX_ENTRIES:,} numbers in all. Thin the draws."
+            f"Got {n} draws of {d} parameters; the limits are {MAX_PARAMETERS:,} parameters and "
+            f"{MAX_NUMBERS:,} numbers in all. Thin the draws."
         )
 
 

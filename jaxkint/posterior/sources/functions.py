@@ -15,7 +15,7 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.sources.batches import Batched, differentiated
 
 
-def log_density_at(log_density: Callable, draw: Any, labels: tuple = ()) -> Any:
+def value_at_draw(log_density: Callable, draw: Any, labels: tuple = ()) -> Any:
     """Its value at one draw. Whatever it returns after that, as emcee's blobs, is dropped."""
     value = call_on_point(log_density, draw, labels)
     value = value[0] if isinstance(value, tuple | list) else value
@@ -32,7 +32,7 @@ def value_if_accepted(log_density: Callable, draw: Any) -> Any:
     # JAX's arrays forgive an index out of range, so they are tried only for their `at`.
     for convert in (np.array, jax.numpy.asarray):
         try:
-            return log_density_at(log_density, jax.tree.map(convert, draw))
+            return value_at_draw(log_density, jax.tree.map(convert, draw))
         except (AttributeError, jax.errors.JAXTypeError):
             continue
         except Exception:  # A user's function may object to the wrong shape in any way.
@@ -46,7 +46,7 @@ def evaluate_density(
     """A function from points ``(m, d)`` to log densities and any scores; and those at `points`."""
 
     def at(point: Any) -> Any:
-        return log_density_at(log_density, form.restore(point), form.table_labels)
+        return value_at_draw(log_density, form.restore(point), form.table_labels)
 
     def in_numpy() -> tuple[Callable, Numbers, None]:
         values = _one_by_one(at, points, "log density")

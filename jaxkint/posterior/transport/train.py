@@ -24,7 +24,7 @@ _MATRIX_LASSO, _MARGIN_LASSO = 0.8, 0.15
 _ROUNDING = 1e-5
 
 
-class Rows(NamedTuple):
+class ScoredDraws(NamedTuple):
     """Draws, with the target's log density and scores in the same coordinates."""
 
     points: Numbers
@@ -37,7 +37,7 @@ def _size(residuals: Array) -> Array:
     return jnp.sqrt(residuals**2 + _ROUNDING**2).mean(-1)
 
 
-def _loss(warp: Warp, base: Spline, rows: Rows) -> tuple[Array, Array]:
+def _loss(warp: Warp, base: Spline, rows: ScoredDraws) -> tuple[Array, Array]:
     """Minus the log likelihood of a draw, of its density value, and of each of its scores.
 
     The last two have Laplace errors of unknown size, so whatever is fitted best counts most. The
@@ -69,7 +69,9 @@ def _per_parameter(warp: Warp, mixing: float, slopes: float, shifts: float, rest
 
 
 @compiled
-def train(warp: Warp, base: Spline, rows: Rows, count: Array, steps: Array, rate: Array) -> Warp:
+def train(
+    warp: Warp, base: Spline, rows: ScoredDraws, count: Array, steps: Array, rate: Array
+) -> Warp:
     """Adam on small batches of the shuffled `rows`, which are worth `count` independent ones."""
     import optax
 

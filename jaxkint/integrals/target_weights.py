@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from jaxkint.inputs.design import BLOCKS, block_by_group, kept_rows, scramble
-from jaxkint.numerics import Numbers, matmul, namespace, safe_divide
+from jaxkint.inputs.design import BLOCKS, block_by_group, kept_rows
+from jaxkint.numerics import Numbers, matmul, namespace, safe_divide, scramble
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.weights.matching import Match

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from jaxkint.inputs.design import scramble
+from jaxkint.numerics import scramble, thinning
 from jaxkint.posterior.cuts import cuts, projections
 from jaxkint.posterior.gaussian import can_fit_matrix, damped, standardise, whitener
 from jaxkint.posterior.partition import Partition
@@ -71,7 +71,7 @@ def _clusters(points: np.ndarray, log_density: np.ndarray) -> list[np.ndarray]:
     done: list[np.ndarray] = []
     while waiting:
         rows = waiting.pop()
-        some = rows[:: -(-len(rows) // _ROWS_SEARCHED)]
+        some = rows[thinning(len(rows), _ROWS_SEARCHED)]
         room = len(waiting) + len(done) + 2 <= _MAX_MODES
         side = _find_valley(points[some].T, log_density[some]) if room else None
         if side is None:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxkint.inputs.domain import Domain
 from jaxkint.inputs.region import contains
 from jaxkint.integrals.targets import Cloud
+from jaxkint.linalg import solve_positive
 from jaxkint.numerics import (
     Numbers,
     held,
@@ -18,7 +19,6 @@ from jaxkint.numerics import (
     matmul,
     namespace,
     safe_divide,
-    solve_positive,
 )
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.sobol import uniform_points

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxkint.integrals.rules import of_few_points
-from jaxkint.integrals.surrogate import checks
-from jaxkint.integrals.surrogate.exact import Exact, integrate_exactly, sum_covariances
-from jaxkint.integrals.surrogate.fit import WELL_FITTED, Data, Fit
+from jaxkint.integrals.surrogate import diagnostics
+from jaxkint.integrals.surrogate.closed_form import Exact, integrate_exactly, sum_covariances
+from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
+from jaxkint.integrals.target_weights import of_few_points
 from jaxkint.integrals.targets import Cloud, Target
 from jaxkint.loops import choose, put, when
 from jaxkint.numerics import Numbers, namespace, safe_divide, sum_by_label
@@ -25,7 +25,7 @@ _MAX_SHARE_OF_SPREAD = 0.25
 _MIN_SHARE_FOUND, _MAX_EXCESS = 0.5, 0.1
 
 
-class Answer(NamedTuple):
+class Integral(NamedTuple):
     """`weights` ``(n,)`` are the derivatives of `value` in the values, if the settings are held."""
 
     value: Numbers
@@ -34,22 +34,22 @@ class Answer(NamedTuple):
     weights: Numbers
 
 
-def answer(
-    fit: Fit,
+def integrate_fit(
+    fit: SurrogateFit,
     data: Data,
     values: Numbers,
     target: Target,
     weigh: Callable[[], Rule],
     *,
     differentiated: bool,
-) -> Answer:
+) -> Integral:
     """The integral of `values` under `target`, for which `weigh` builds a rule on demand."""
     xp, is_open = namespace(values), fit.opened.any()
     y = safe_divide(values - fit.level, fit.scale) * data.used
     exact = integrate_exactly(fit, target)
-    code = when(is_open, lambda _: checks.of_envelope(fit, data), flag_if(is_open, Flag(0)))
+    code = when(is_open, lambda _: diagnostics.of_envelope(fit, data), flag_if(is_open, Flag(0)))
     stderr = xp.sqrt(_variance(fit, data, exact))
-    alone = Answer(exact.value, stderr, code, _on_all_rows(fit, exact.weights))
+    alone = Integral(exact.value, stderr, code, _on_all_rows(fit, exact.weights))
     found = when(
         _needs_weights(fit, data),
         lambda _: _with_weights(fit, data, y, weigh(), alone, differentiated),
@@ -59,33 +59,33 @@ def answer(
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
     value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
-    return Answer(value, fit.scale * stderr, code | found.code, weights)
+    return Integral(value, fit.scale * stderr, code | found.code, weights)
 
 
-def _towards_equal_weights(fit: Fit, data: Data, alone: Answer) -> Answer:
+def _towards_equal_weights(fit: SurrogateFit, data: Data, alone: Integral) -> Integral:
     """An even design already integrates what a poor model fits, so its correction is mostly noise.
 
     The values are centred, so their plain average is zero.
     """
     count = fit.distinct.sum()
-    noise = _NOISE_OF_CORRECTION * fit.misfit**4 / count * checks.is_even(fit, data)
+    noise = _NOISE_OF_CORRECTION * fit.misfit**4 / count * diagnostics.is_even(fit, data)
     share = 1 - safe_divide(noise, alone.value**2 + noise)
     return alone._replace(value=share * alone.value, weights=share * alone.weights)
 
 
-def _needs_weights(fit: Fit, data: Data) -> Numbers:
+def _needs_weights(fit: SurrogateFit, data: Data) -> Numbers:
     xp, (n, d), misfit = namespace(fit.alpha), data.points.shape, fit.misfit
-    no_help = checks.is_even(fit, data) | (d > MAX_WEIGHTED_DIMENSION)
+    no_help = diagnostics.is_even(fit, data) | (d > MAX_WEIGHTED_DIMENSION)
     enough = (misfit < WELL_FITTED) | xp.isfinite(misfit) & no_help
     return ~enough | fit.opened.any() | (n > len(fit.rows)) | (not data.spans_domain)
 
 
 def _with_weights(
-    fit: Fit, data: Data, y: Numbers, rule: Rule, alone: Answer, differentiated: bool
-) -> Answer:
+    fit: SurrogateFit, data: Data, y: Numbers, rule: Rule, alone: Integral, differentiated: bool
+) -> Integral:
     """The model with its residuals' sum, blended with the weights alone."""
     xp, is_open = namespace(y), fit.opened.any()
-    found = when(is_open, lambda _: checks.share_found(fit, data, rule.weights), xp.ones(()))
+    found = when(is_open, lambda _: diagnostics.share_found(fit, data, rule.weights), xp.ones(()))
     if len(y) > len(fit.rows):
         joint = _with_other_rows(fit, data, rule, alone, differentiated)
     else:
@@ -105,12 +105,12 @@ def _with_weights(
     # The flags that a rule gives the values depend on an offset, so a closed domain has none.
     closed = xp.sqrt(xp.maximum(stderr**2, noise) + bias), rule.code
     stderr, code = choose(is_open, (stderr, code), closed)
-    plain = Answer(value, stderr, code, rule.weights)
+    plain = Integral(value, stderr, code, rule.weights)
 
     unseen = ~(found > _MIN_SHARE_FOUND)
 
-    def without_model(_: Answer) -> Answer:
-        return plain._replace(code=plain.code | checks.of_unseen_envelope(fit, y) * unseen)
+    def without_model(_: Integral) -> Integral:
+        return plain._replace(code=plain.code | diagnostics.of_unseen_envelope(fit, y) * unseen)
 
     excess = abs(joint.value - value) - _MAX_EXCESS * abs(rule.weights) @ abs(y) - 4 * stderr
     is_guess = unseen | is_open & (code == 0) & (excess > 0)
@@ -124,29 +124,29 @@ def _with_weights(
 
 
 def _judge(
-    fit: Fit, data: Data, y: Numbers, target: Target, exact: Exact, stderr: Numbers
+    fit: SurrogateFit, data: Data, y: Numbers, target: Target, exact: Exact, stderr: Numbers
 ) -> tuple[Numbers, Numbers]:
     """The error bar with what no weights on the sample can correct, and the flags."""
-    xp, (code, excess) = namespace(y), checks.of_values(fit, data, y, exact.weights)
+    xp, (code, excess) = namespace(y), diagnostics.of_values(fit, data, y, exact.weights)
 
     def beyond(_: tuple) -> tuple[Numbers, Numbers]:
-        limit = MAX_RELATIVE_ERROR * checks.envelope_mass(fit, data)
-        return checks.mass_past_the_sample(fit, data, y), limit
+        limit = MAX_RELATIVE_ERROR * diagnostics.envelope_mass(fit, data)
+        return diagnostics.mass_past_the_sample(fit, data, y), limit
 
     past, limit = when(fit.opened.any(), beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
     probes = [stderr, exact.misplaced, past, excess]
     if data.spans_box:
-        probes.append(checks.between_levels(fit, y))
+        probes.append(diagnostics.between_levels(fit, y))
     if isinstance(target, Cloud) and target.is_sample:
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
         probes.append(xp.sqrt(local * (target.weights**2).sum()))
     stderr = xp.sqrt(squared_error([], xp.stack(probes)))
     code |= flag_if(stderr > limit, Flag.IMPRECISE) | flag_if(past > limit / 2, Flag.EDGE)
-    return stderr, code | checks.of_voids(fit, data, y, target, stderr)
+    return stderr, code | diagnostics.of_voids(fit, data, y, target, stderr)
 
 
-def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
+def _variance(fit: SurrogateFit, data: Data, exact: Exact) -> Numbers:
     """Of the model's integral: the jackknife's, or the process's own if that sees wider gaps."""
     xp, groups = namespace(fit.alpha), data.groups[fit.rows]
     labels = xp.where(groups >= 0, groups, xp.arange(len(groups)))
@@ -155,7 +155,7 @@ def _variance(fit: Fit, data: Data, exact: Exact) -> Numbers:
     return xp.maximum(squared_error([moves], moves[:0]), exact.variance)
 
 
-def _with_held_out(fit: Fit, weights: Numbers, alone: Answer) -> Answer:
+def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: Integral) -> Integral:
     """Add the sum of each row's held-out residual. It measures a bias, so it is also an error."""
     xp, on_rows = namespace(weights), weights[fit.rows] * fit.inputs.live
     # A row stands for its repeats.
@@ -163,12 +163,12 @@ def _with_held_out(fit: Fit, weights: Numbers, alone: Answer) -> Answer:
     added = on_rows @ fit.held_out
     slopes = fit.solve(on_rows / xp.einsum("ij,ij->j", fit.root, fit.root))
     total = alone.weights + _on_all_rows(fit, slopes)
-    return Answer(alone.value + added, xp.hypot(alone.stderr, added), alone.code, total)
+    return Integral(alone.value + added, xp.hypot(alone.stderr, added), alone.code, total)
 
 
 def _with_other_rows(
-    fit: Fit, data: Data, rule: Rule, alone: Answer, differentiated: bool
-) -> Answer:
+    fit: SurrogateFit, data: Data, rule: Rule, alone: Integral, differentiated: bool
+) -> Integral:
     """Add the sum of the residuals where most rows were not fitted.
 
     The fitted rows keep their ordinary residuals, so that the weights sum one smooth function.
@@ -180,10 +180,10 @@ def _with_other_rows(
     if differentiated:
         pull = sum_covariances(fit, data.points[None], rule.weights[None])[0]
         total = total + rule.weights - _on_all_rows(fit, fit.solve(pull))
-    return Answer(alone.value + added, stderr, alone.code, total)
+    return Integral(alone.value + added, stderr, alone.code, total)
 
 
-def _blend(joint: Answer, plain: Answer) -> Answer:
+def _blend(joint: Integral, plain: Integral) -> Integral:
     """Mostly the one with the smaller error bar, or wholly one that alone is unflagged.
 
     The two share most of their error, so the shares go with the fourth power and not the square.
@@ -195,8 +195,8 @@ def _blend(joint: Answer, plain: Answer) -> Answer:
     share = xp.where((plain.code != 0) & (joint.code == 0), 0, share)
     joint = choose(xp.isfinite(joint.stderr + joint.value), joint, plain)
     value, stderr, _, weights = (a + share * (b - a) for a, b in zip(joint, plain, strict=True))
-    return Answer(value, stderr, xp.where(share > 0.5, plain.code, joint.code), weights)
+    return Integral(value, stderr, xp.where(share > 0.5, plain.code, joint.code), weights)
 
 
-def _on_all_rows(fit: Fit, on_rows: Numbers) -> Numbers:
+def _on_all_rows(fit: SurrogateFit, on_rows: Numbers) -> Numbers:
     return put(namespace(on_rows).zeros(len(fit.distinct)), fit.rows, on_rows)

@@ -4,9 +4,10 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxkint.bandwidth.scale import as_matrix, axis_widths, to_kernel_frame, volume
+from jaxkint.batching import in_batches
 from jaxkint.kernels import NODES_PER_SIDE, Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import gauss_legendre, matmul, safe_divide
 from jaxkint.sums.operator import kernel_operator
@@ -14,7 +15,6 @@ from jaxkint.sums.operator import kernel_operator
 # A kernel that does not factor along the axes is integrated on a grid of about this many nodes.
 _GRID_NODES = 16384
 _MAX_GRID_DIMENSION = 4
-_ROWS_PER_BATCH = 64
 # A kernel that covers fewer of a region's nodes than this is too narrow for them to measure.
 _MIN_REGION_NODES = 16
 
@@ -98,6 +98,6 @@ def _on_a_grid(
         density = jnp.abs(weights.prod(1)) * kernel(offsets)
         return density.sum(), matmul(density, offsets) / density.sum()
 
-    mass, mean = lax.map(moments, (below, above), batch_size=_ROWS_PER_BATCH)
+    mass, mean = in_batches(moments, 8 * grid.size, (below, above))
     # Dividing by the same rule on the whole kernel makes interior rows exact.
     return mass / moments((-extent, extent))[0], mean

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import equinox as eqx
 import numpy as np
 
-from jaxkint.inputs.design import scramble
 from jaxkint.integrals.surrogate.chart import (
     TRIMMED,
     Chart,
@@ -17,6 +16,7 @@ from jaxkint.integrals.surrogate.envelope import chart_of_envelope, no_shape
 from jaxkint.integrals.surrogate.likelihood import (
     best_start,
     first_settings,
+    leave_one_out,
     most_likely,
     same_group,
     smoother_if_better,
@@ -28,7 +28,7 @@ from jaxkint.integrals.surrogate.trend import additive_trend, below_levels, guar
 from jaxkint.integrals.targets import Box
 from jaxkint.linalg import add_diagonal, inverse_from_root, inverse_root, solve
 from jaxkint.loops import in_chunks, iterate, take, when
-from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide
+from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide, scramble
 from jaxkint.weights.base import stops_short
 
 # The points and the most steps of each stage of the search. Each starts where the last ended.
@@ -41,7 +41,6 @@ _ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
 _MAX_MULTIPLIED_AXES = 20
 # The integrand has died away when the outermost points hold this share of its largest value.
 _DIED_AWAY = 0.05
-_ROWS_AT_ONCE = 8192
 # Held-out squares past this share of the values' mean noise or jumps, which more points keep.
 _ROUGH = 0.002
 #: Held-out residuals under this share of the values' spread leave the weights nothing to add.
@@ -77,7 +76,7 @@ class Data(eqx.Module):
     may_decay: bool = eqx.field(static=True, default=False)
 
 
-class Fit(NamedTuple):
+class SurrogateFit(NamedTuple):
     """The model of ``(values - level) / scale``, from the m `rows` of the n."""
 
     process: Process
@@ -107,7 +106,7 @@ class Fit(NamedTuple):
             at = self.process.inputs(points, namespace(points).ones(len(points), bool))
             return self.process.apply(at, self.inputs, self.alpha)
 
-        return in_chunks(some, _ROWS_AT_ONCE, points, label="surrogate")
+        return in_chunks(some, self.inputs.features.shape[1], points, label="surrogate")
 
     def held_out_together(self, rows: Numbers) -> Numbers:
         """The residuals of some fitted rows, when all of them are left out."""
@@ -120,7 +119,7 @@ class Fit(NamedTuple):
         return self.root.T @ (self.root @ right)
 
 
-def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
+def fit_values(data: Data, values: Numbers, most_rows: int) -> SurrogateFit:
     """The model for `values` ``(n,)``, fitted to at most `most_rows` of them."""
     xp = namespace(data, values)
     distinct, waits = _distinct_rows(data, values)
@@ -146,8 +145,7 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     inputs = process.inputs(points, live)
     process = _with_settings(process, inputs, y, groups, is_table=not data.spans_domain)
     root = _factor(process, inputs, groups)
-    alpha = root.T @ (root @ y)
-    held_out = alpha / xp.einsum("ij,ij->j", root, root)
+    alpha, held_out = leave_one_out(root, y)
 
     def without_groups(_: Numbers) -> Numbers:
         inverse = inverse_from_root(root)
@@ -158,7 +156,9 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> Fit:
     by_group = when((groups >= 0).any(), without_groups, held_out)
     span = xp.stack([y.min(), y.max()])
     sample = opened, distinct, log_envelope
-    fit = Fit(process, level, scale, span, *sample, rows, inputs, root, alpha, held_out, by_group)
+    fit = SurrogateFit(
+        process, level, scale, span, *sample, rows, inputs, root, alpha, held_out, by_group
+    )
     if len(values) == len(rows):
         return fit
     missed = safe_divide(values - level, scale) - fit.predict(data.points)

@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 from jaxkint.inputs.domain import Domain
-from jaxkint.integrals.columns import MAX_COLUMNS, narrow
+from jaxkint.integrals.clouds import cloud_of_sample
+from jaxkint.integrals.columns import MAX_MODELLED_COLUMNS, narrow
 from jaxkint.integrals.laws import NODES_TO_MATCH, as_nodes
-from jaxkint.integrals.nodes import cloud_of_sample
-from jaxkint.integrals.rules import rule_of_match, unreached_share
 from jaxkint.integrals.setup import Setup
-from jaxkint.integrals.surrogate.answer import MAX_WEIGHTED_DIMENSION
 from jaxkint.integrals.surrogate.chart import TRIMMED, extent
-from jaxkint.integrals.surrogate.fit import Data
+from jaxkint.integrals.surrogate.integral import MAX_WEIGHTED_DIMENSION
 from jaxkint.integrals.surrogate.method import Job, Surrogate
 from jaxkint.integrals.surrogate.outputs import integrate_outputs
+from jaxkint.integrals.surrogate.regression import Data
+from jaxkint.integrals.target_weights import rule_of_match, unreached_share
 from jaxkint.integrals.targets import Box, Cloud, Product
 from jaxkint.loops import is_staged, stack
 from jaxkint.numerics import Numbers, held, is_traced, matmul, namespace
@@ -176,7 +176,7 @@ def mean_over(
         return integrate_outputs(job)
 
     d = len(domain.periodic)
-    if d <= MAX_COLUMNS or isinstance(target, Product):
+    if d <= MAX_MODELLED_COLUMNS or isinstance(target, Product):
         return by_columns(functools.partial(solve, data, target), values, domain.code)
 
     def narrowed(column: Numbers) -> Result:

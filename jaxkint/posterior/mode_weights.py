@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxkint.linalg import solve_lower
 from jaxkint.loops import take
-from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.numerics import Numbers, namespace, safe_divide, thinning
 from jaxkint.posterior.features import shared_features
 from jaxkint.posterior.gaussian import can_fit_matrix, damped, whitener
 from jaxkint.posterior.mode import Mode
@@ -14,8 +14,8 @@ from jaxkint.posterior.smoothing import can_smooth, smooth
 from jaxkint.posterior.stein import Directions
 from jaxkint.posterior.transport.layer import normal_log_density
 from jaxkint.posterior.transport.start import leadership
-from jaxkint.posterior.transport.train import Rows
-from jaxkint.results.replicates import Replicated, average
+from jaxkint.posterior.transport.train import ScoredDraws
+from jaxkint.results.replicates import Replicated, replicated_mean
 from jaxkint.weights.calibration import Weighting, calibrate
 
 EQUAL, SMOOTHED, CALIBRATED = range(3)
@@ -29,7 +29,7 @@ _NEGLIGIBLE_ERROR = 3e-3
 _MAX_OUTERMOST, _MAX_OUTERMOST_SHARE = 16, 0.03
 
 
-class Weights(NamedTuple):
+class ModeWeights(NamedTuple):
     """The sets that each question chooses among, and the best that is not negative."""
 
     smoothed: Weighting | None
@@ -40,12 +40,12 @@ class Weights(NamedTuple):
 
 
 def weigh(
-    mode: Mode, rows: Rows, directions: Directions | None, defect: Numbers, smoothing: bool
-) -> Weights:
+    mode: Mode, rows: ScoredDraws, directions: Directions | None, defect: Numbers, smoothing: bool
+) -> ModeWeights:
     """From the standardised `rows`, in the widest type. Calibration needs `directions`."""
     xp, equal, (d, n) = namespace(rows), mode.layout.weights, rows.points.shape
     typical = _typical_questions(rows.points, equal)
-    plain = average(equal, typical)
+    plain = replicated_mean(equal, typical)
     options, errors, stages = [equal[None]], [plain.stderr[None]], [EQUAL]
 
     def offer(found: Replicated, weights: Numbers, stage: int) -> None:
@@ -80,12 +80,14 @@ def weigh(
             offer(found, positive, CALIBRATED)
     scores = xp.log(xp.concatenate(errors) ** 2 + _NEGLIGIBLE_ERROR**2 / n).mean(1)
     best = xp.nan_to_num(scores, nan=np.inf).argmin()
-    return Weights(smoothed, calibrated, xp.concatenate(options)[best], xp.asarray(stages)[best])
+    return ModeWeights(
+        smoothed, calibrated, xp.concatenate(options)[best], xp.asarray(stages)[best]
+    )
 
 
 def _typical_questions(x: Numbers, weights: Numbers) -> Numbers:
     """Means, squares, tails and joint events, each standardised."""
-    xp, t = namespace(x), x[:: -(-len(x) // _TYPICAL_AXES)]
+    xp, t = namespace(x), x[thinning(len(x), _TYPICAL_AXES)]
     events = [t < -1.5, t > 0.75, t * xp.roll(t, 1, axis=0) > 0.3]
     questions = xp.concatenate([t, t * t, *events]).astype(weights.dtype)
     questions = questions - questions @ weights[:, None]

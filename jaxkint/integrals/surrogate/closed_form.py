@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkint.integrals.surrogate.fit import WELL_FITTED, Fit
+from jaxkint.integrals.surrogate.regression import WELL_FITTED, SurrogateFit
 from jaxkint.integrals.targets import Cloud, Target
 from jaxkint.loops import each
 from jaxkint.numerics import Numbers, held, namespace, safe_divide
@@ -20,7 +20,7 @@ class Exact(NamedTuple):
     misplaced: Numbers  # the error that the target's nodes, or its outlying rows, make in it
 
 
-def model_mean(fit: Fit, target: Target) -> Numbers:
+def model_mean(fit: SurrogateFit, target: Target) -> Numbers:
     """The integral alone, in the units of the values."""
     if isinstance(target, Cloud):
         target = _within_span(fit, target)[0]
@@ -30,7 +30,7 @@ def model_mean(fit: Fit, target: Target) -> Numbers:
     return fit.level + fit.scale * (integrals @ fit.alpha)
 
 
-def integrate_exactly(fit: Fit, target: Target) -> Exact:
+def integrate_exactly(fit: SurrogateFit, target: Target) -> Exact:
     """The integral, with what its error bar needs."""
     xp, process = namespace(fit.alpha), fit.process
     if isinstance(target, Cloud):
@@ -52,7 +52,7 @@ def integrate_exactly(fit: Fit, target: Target) -> Exact:
     return Exact(integrals @ fit.alpha, fit.solve(integrals), variance, misplaced)
 
 
-def _within_span(fit: Fit, target: Cloud) -> tuple[Cloud, Numbers]:
+def _within_span(fit: SurrogateFit, target: Cloud) -> tuple[Cloud, Numbers]:
     """Shrink the weight of each row of a sample at which the model leaves the span of the values.
 
     One outlying row of a table could otherwise decide the mean. A closer fit may go further.
@@ -68,7 +68,7 @@ def _within_span(fit: Fit, target: Cloud) -> tuple[Cloud, Numbers]:
     return Cloud(target.nodes, target.weights * shares, is_sample=True), withheld
 
 
-def sum_covariances(fit: Fit, nodes: Numbers, weights: Numbers) -> Numbers:
+def sum_covariances(fit: SurrogateFit, nodes: Numbers, weights: Numbers) -> Numbers:
     """For each set of weighted nodes, and each fitted row."""
 
     def one(nodes: Numbers, weights: Numbers) -> Numbers:

@@ -14,7 +14,7 @@ from jaxkint.posterior.transport.conditional import MAX_DENSE
 from jaxkint.posterior.transport.layer import Layer, normal_log_density
 from jaxkint.posterior.transport.map import Map
 from jaxkint.posterior.transport.start import Rotation, start_layer
-from jaxkint.posterior.transport.train import Rows, train
+from jaxkint.posterior.transport.train import ScoredDraws, train
 
 # Each is tried briefly for the first layer, and the best is trained in full.
 _FIRST = (Rotation.AXES, Rotation.GIVEN, Rotation.INDEPENDENT)
@@ -30,7 +30,7 @@ _RATE_PER_MISFIT = 4
 _MAX_LOG_RATIO = 10.0
 
 
-class _Trial(NamedTuple):
+class _Candidate(NamedTuple):
     layer: Layer
     #: Minus the held-out log likelihood of a draw and of its density value.
     loss: Numbers
@@ -39,9 +39,9 @@ class _Trial(NamedTuple):
 
 class _Growth(NamedTuple):
     map: Map
-    last: _Trial
+    last: _Candidate
     #: The fitted and the held-out rows, as they enter the last layer.
-    data: tuple[Rows, Rows]
+    data: tuple[ScoredDraws, ScoredDraws]
     go_on: Numbers
 
 
@@ -53,30 +53,30 @@ def level_and_misfit(log_ratio: Numbers) -> tuple[Numbers, Numbers]:
     return middle + gaps.mean(), gaps.std()
 
 
-def _judge(layer: Layer, held_out: Rows) -> _Trial:
+def _judge(layer: Layer, held_out: ScoredDraws) -> _Candidate:
     xp, found = namespace(layer), layer.forward(held_out.points)
     log_q = normal_log_density(found.z) + found.log_determinant
     level, misfit = level_and_misfit(held_out.log_density - log_q)
     loss = xp.nan_to_num(level + xp.log(misfit + _CLOSE_ENOUGH), nan=np.inf)
-    return _Trial(layer, loss, xp.where(xp.isfinite(level), misfit, _MAX_LOG_RATIO))
+    return _Candidate(layer, loss, xp.where(xp.isfinite(level), misfit, _MAX_LOG_RATIO))
 
 
-def _better(first: _Trial, second: _Trial) -> _Trial:
+def _better(first: _Candidate, second: _Candidate) -> _Candidate:
     return choose(second.loss < first.loss, second, first)
 
 
-def _through(layer: Layer, rows: Rows) -> Rows:
+def _through(layer: Layer, rows: ScoredDraws) -> ScoredDraws:
     """The same target, in the coordinates of the layer's image. Lost rows repeat a sound one."""
     xp, found = namespace(layer), layer.forward(rows.points)
     scores = None if rows.scores is None else found.push(layer.affine.push(rows.scores))
-    moved = Rows(found.z, rows.log_density - found.log_determinant, scores)
+    moved = ScoredDraws(found.z, rows.log_density - found.log_determinant, scores)
     if scores is None:
         return moved
     sound = xp.isfinite(scores).all(0)
     return jax.tree.map(lambda a: xp.where(sound, a, a[..., xp.argmax(sound), None]), moved)
 
 
-def fit_map(rows: Rows, held_out: Rows, count: Numbers, effort: float) -> Map:
+def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: float) -> Map:
     """Fit to the shuffled `rows`, which are worth `count` independent ones.
 
     `effort` scales the work: it is below one where many modes each need a map.
@@ -91,14 +91,16 @@ def fit_map(rows: Rows, held_out: Rows, count: Numbers, effort: float) -> Map:
     # One loop runs every round, so that its body is compiled once under jit.
     rotations = xp.asarray([*first, _FIRST[0], *later])
 
-    def start(data: tuple[Rows, Rows], rotation: Numbers) -> _Trial:
+    def start(data: tuple[ScoredDraws, ScoredDraws], rotation: Numbers) -> _Candidate:
         rows, held_out = data
         return _judge(start_layer(rows.points, rows.scores, count, rotation), held_out)
 
-    def improve(trial: _Trial, data: tuple[Rows, Rows], steps: Numbers) -> _Trial:
+    def improve(
+        trial: _Candidate, data: tuple[ScoredDraws, ScoredDraws], steps: Numbers
+    ) -> _Candidate:
         (affine, base, warp), (rows, held_out) = trial.layer, data
         scores = None if rows.scores is None else affine.push(rows.scores)
-        turned = Rows(affine.forward(rows.points), rows.log_density, scores)
+        turned = ScoredDraws(affine.forward(rows.points), rows.log_density, scores)
         rate = xp.minimum(_RATE_PER_MISFIT * trial.misfit / math.sqrt(d), 1).astype(np.float32)
         warp = train(warp, base, turned, count.astype(np.float32), steps.astype(np.int32), rate)
         return _better(trial, _judge(Layer(affine, base, warp), held_out))

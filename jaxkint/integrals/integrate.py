@@ -13,13 +13,13 @@ from jaxkint.inputs.integrand import map_over_points, read_values
 from jaxkint.inputs.rank import require_rows
 from jaxkint.inputs.sample import Sample, read_sample
 from jaxkint.inputs.table import read_tables
-from jaxkint.integrals import estimators
+from jaxkint.integrals import means
+from jaxkint.integrals.clouds import cloud_of_sample
 from jaxkint.integrals.laws import is_law, read_law, target_of
-from jaxkint.integrals.nodes import cloud_of_sample
 from jaxkint.integrals.quadrature import Quadrature, report
-from jaxkint.integrals.rules import of_few_points, under_density
 from jaxkint.integrals.setup import Setup, check_method, read_setup
 from jaxkint.integrals.surrogate.method import Surrogate
+from jaxkint.integrals.target_weights import of_few_points, under_density
 from jaxkint.integrals.targets import Cloud
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.loops import careful_arithmetic
@@ -91,14 +91,14 @@ def integrate(
     values = read_values(phi, setup.domain.sample, "phi", setup.domain.used)
     if not isinstance(method, Surrogate):
         return Quadrature.of(setup)._estimate(values)
-    mean, stderr, code = estimators.mean_by_model(setup, method, values, may_decay=True)
+    mean, stderr, code = means.mean_by_model(setup, method, values, may_decay=True)
     code |= _flag_missing_region(phi, values, setup.domain)
     if setup.region is not None:
         error = setup.region.error
         stderr = jax.tree.map(
             lambda s, m: namespace(s, error).hypot(s, abs(m) * error), stderr, mean
         )
-    volume = estimators.finite_volume(setup)
+    volume = means.finite_volume(setup)
     value, stderr = jax.tree.map(lambda part: part * volume, (mean, stderr))
     return report(setup.domain, value, stderr, code, _VOID_HINT)
 
@@ -210,7 +210,7 @@ def _uniform_average(phi: Any, setup: Setup, method: Method) -> Estimate:
         )
     values = read_values(phi, domain.sample, "phi", domain.used)
     if isinstance(method, Surrogate):
-        value, stderr, code = estimators.mean_by_model(setup, method, values, may_decay=False)
+        value, stderr, code = means.mean_by_model(setup, method, values, may_decay=False)
     else:
         value, stderr, code = _average_by_rule(Quadrature.of(setup).rule, values, domain)
     fault = flag_if(endless, Flag.BAD_BOUNDS)
@@ -225,18 +225,16 @@ def _average_over(phi: Any, domain: Domain, target: Any, method: Method) -> Esti
         n if is_traced(domain.inside) else int(domain.inside.sum()), d, method.min_points(1)
     )
     values = read_values(phi, domain.sample, "phi", domain.used)
-    found, rule, unreached = estimators.match_target(domain, target)
+    found, rule, unreached = means.match_target(domain, target)
     if isinstance(method, Surrogate):
-        result = estimators.mean_over(domain, target, found, rule, method.points, values)
+        result = means.mean_over(domain, target, found, rule, method.points, values)
     else:
         result = _average_by_rule(rule.flagged(of_few_points(rule)), values, domain)
     return report(domain, *result, *describe_unreached(unreached, "over", "x"))
 
 
-def _average_by_rule(rule: Rule, values: Any, domain: Domain) -> estimators.Result:
-    return estimators.by_columns(
-        functools.partial(estimators.mean_by_rule, rule), values, domain.code
-    )
+def _average_by_rule(rule: Rule, values: Any, domain: Domain) -> means.Result:
+    return means.by_columns(functools.partial(means.mean_by_rule, rule), values, domain.code)
 
 
 def describe_unreached(share: Numbers, target: str, sample: str) -> tuple[tuple[Flag, str], ...]:

@@ -13,7 +13,7 @@ from jaxkint.numerics import Numbers, namespace
 _MAX_SUSPECTS = 64
 
 
-class Box(NamedTuple):
+class Support(NamedTuple):
     """Its sides, which may be infinite. Points are rows."""
 
     lower: Numbers

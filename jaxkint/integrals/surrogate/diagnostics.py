@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 
-from jaxkint.integrals.rules import of_effective_size
 from jaxkint.integrals.surrogate.chart import extent, is_finite
-from jaxkint.integrals.surrogate.fit import WELL_FITTED, Data, Fit
+from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
+from jaxkint.integrals.target_weights import of_effective_size
 from jaxkint.integrals.targets import Cloud, Target
 from jaxkint.linalg import solve
 from jaxkint.loops import take, when
-from jaxkint.numerics import Numbers, namespace, safe_divide
+from jaxkint.numerics import Numbers, ball_volume, namespace, safe_divide
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.results.tails import (
+    MIN_EVENTS,
+    UNRELIABLE_SHAPE,
     falls_like_a_pole,
     has_heavy_tail,
     mean_excess_past_largest,
@@ -21,8 +23,6 @@ from jaxkint.results.tails import (
 from jaxkint.sobol import uniform_points
 from jaxkint.weights.base import stops_short
 
-# With fewer events than this, their number says little about its own error.
-_MIN_EVENTS = 8
 # This many of the largest values are left out together, as near twins predict each other.
 _PEAK_ROWS = 10
 # They are unforeseen when their residuals are this share of them. Under an envelope a few large
@@ -30,8 +30,6 @@ _PEAK_ROWS = 10
 _UNFORESEEN, _UNFORESEEN_PEAK, _UNFORESEEN_AT_SIDE = 0.05, 0.3, 0.02
 # In t, the outer tenth of an axis.
 _AT_SIDE = 0.8
-# For noisy losses: up to this Pareto shape, the excess that it implies is a fair error bar.
-_MAX_PARETO_SHAPE = 0.7
 # The effective points that an envelope needs for each axis, unless the misfit is this small.
 _MIN_POINTS_PER_AXIS, _EXACT = 10, 1e-4
 # The share of an envelope that may lie past the last point on an axis.
@@ -47,20 +45,20 @@ _VOID_RATIO, _NEIGHBOURS, _MAX_VOID_DIMENSION = 4.0, 8, 4
 _VOID_NODES, _MAX_VOID_SHARE = 256, 0.01
 
 
-def is_even(fit: Fit, data: Data) -> Numbers:
+def is_even(fit: SurrogateFit, data: Data) -> Numbers:
     """Whether the points fill the box more evenly than chance, so that no weights improve them."""
     if not data.spans_box:
         return np.False_
     return (_imbalances(fit) ** 2).mean() * fit.inputs.live.sum() < _EVEN
 
 
-def _imbalances(fit: Fit) -> Numbers:
+def _imbalances(fit: SurrogateFit) -> Numbers:
     """The points' mean of each low polynomial of each axis. Under volume all are zero."""
     polynomials = fit.process.trend.polynomials(fit.inputs.t)[..., :4]
     return (polynomials * fit.inputs.live[:, None, None]).sum(0) / fit.inputs.live.sum()
 
 
-def _of_thin_corners(fit: Fit, data: Data) -> Numbers:
+def _of_thin_corners(fit: SurrogateFit, data: Data) -> Numbers:
     """In many dimensions, margins that are each a little uneven leave most of a box empty."""
     imbalances = _imbalances(fit)
     divergence = (imbalances**2).sum() - imbalances.size / fit.inputs.live.sum()
@@ -69,7 +67,9 @@ def _of_thin_corners(fit: Fit, data: Data) -> Numbers:
     return of_effective_size(worth, len(data.points)) * matters
 
 
-def of_values(fit: Fit, data: Data, y: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
+def of_values(
+    fit: SurrogateFit, data: Data, y: Numbers, weights: Numbers
+) -> tuple[Numbers, Numbers]:
     """The flags; and what values past the largest that any point found may add to the integral.
 
     Both need large values that the model cannot foresee, as at a singularity. `weights` are
@@ -89,7 +89,7 @@ def of_values(fit: Fit, data: Data, y: Numbers, weights: Numbers) -> tuple[Numbe
     at_side = (abs(fit.inputs.t[peak].mean(0)) > _AT_SIDE).any() & ~is_open & data.spans_box
 
     # A singularity is told from a bounded tail by two standard errors of the fitted shape.
-    most = 0.3 + 2.7 / math.sqrt(tail_size(len(y))) if data.spans_domain else _MAX_PARETO_SHAPE
+    most = 0.3 + 2.7 / math.sqrt(tail_size(len(y))) if data.spans_domain else UNRELIABLE_SHAPE
 
     def tails(_: tuple) -> tuple[Numbers, Numbers]:
         ordered = xp.sort(abs(deviations))
@@ -103,10 +103,10 @@ def of_values(fit: Fit, data: Data, y: Numbers, weights: Numbers) -> tuple[Numbe
     excess = xp.where(is_open, weights[peak] @ residuals, excess)
     events, is_zero = ((y != typical) & data.used).sum(), (fit.scale == 0) & (fit.level == 0)
     code = flag_if(heavy, Flag.HEAVY_TAIL) | flag_if(is_zero, Flag.UNSEEN)
-    return code | flag_if((events > 0) & (events < _MIN_EVENTS), Flag.IMPRECISE), excess
+    return code | flag_if((events > 0) & (events < MIN_EVENTS), Flag.IMPRECISE), excess
 
 
-def between_levels(fit: Fit, y: Numbers) -> Numbers:
+def between_levels(fit: SurrogateFit, y: Numbers) -> Numbers:
     """On a grid no residual shows what lies between the levels, so extrapolate the coefficients."""
     xp, trend, live = namespace(y), fit.process.trend, fit.inputs.live
     resolved = (trend.recurrence[:, 2] != 0).T
@@ -126,7 +126,7 @@ def between_levels(fit: Fit, y: Numbers) -> Numbers:
     return when((counts < degree).any() & trend.has_constant, next_terms, xp.zeros(()))
 
 
-def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:
+def of_voids(fit: SurrogateFit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:
     """Flag an answer that rests on the model's guess in a hole, which no residual can test.
 
     Groups are exempt: leaving one out makes a hole like those between them.
@@ -163,7 +163,7 @@ def of_voids(fit: Fit, data: Data, y: Numbers, target: Target, stderr: Numbers) 
     return when(~fit.opened.any() & (data.groups < 0).all(), check, flag_if(live[0], Flag(0)))
 
 
-def of_envelope(fit: Fit, data: Data) -> Numbers:
+def of_envelope(fit: SurrogateFit, data: Data) -> Numbers:
     """The envelope must lie among the points, and rest on enough of them."""
     xp, chart = namespace(fit.alpha), fit.process.chart
     roots = xp.exp(fit.inputs.log_envelope / 2) * fit.inputs.live
@@ -180,26 +180,26 @@ def of_envelope(fit: Fit, data: Data) -> Numbers:
     return flag_if(sparse & (edge | ~(fit.misfit < _EXACT)), Flag.SPARSE) | flag_if(edge, Flag.EDGE)
 
 
-def of_unseen_envelope(fit: Fit, y: Numbers) -> Numbers:
+def of_unseen_envelope(fit: SurrogateFit, y: Numbers) -> Numbers:
     """An envelope that lies mostly off the points is believed if it fits their values closely."""
     sizes = abs(y[fit.rows]) * fit.inputs.live
     misfit = sizes - namespace(y).exp(fit.inputs.log_envelope) * fit.inputs.live
     return flag_if(misfit @ misfit < sizes @ sizes / 10, Flag.UNREACHED)
 
 
-def envelope_mass(fit: Fit, data: Data) -> Numbers:
+def envelope_mass(fit: SurrogateFit, data: Data) -> Numbers:
     """Its integral, which stands for that of the values' sizes."""
     nodes, lengths, _ = fit.process.chart.rule(data.box)
     return (lengths * namespace(nodes).exp(fit.process.chart.log_envelope(nodes))).sum(0).prod()
 
 
-def share_found(fit: Fit, data: Data, weights: Numbers) -> Numbers:
+def share_found(fit: SurrogateFit, data: Data, weights: Numbers) -> Numbers:
     """The sum of the envelope under `weights`, over its integral."""
     envelope = namespace(weights).exp(fit.log_envelope)
     return weights @ envelope / envelope_mass(fit, data)
 
 
-def mass_past_the_sample(fit: Fit, data: Data, y: Numbers) -> Numbers:
+def mass_past_the_sample(fit: SurrogateFit, data: Data, y: Numbers) -> Numbers:
     """What a power law adds that continues the outermost values' excess over the envelope."""
     xp, chart, (n, d) = namespace(y), fit.process.chart, data.points.shape
     t = chart.place(data.points)
@@ -211,7 +211,7 @@ def mass_past_the_sample(fit: Fit, data: Data, y: Numbers) -> Numbers:
     outer, inner = order[:count], order[count : 8 * count]
 
     opened = fit.opened.sum()
-    balls = np.array([math.pi ** (k / 2) / math.gamma(k / 2 + 1) for k in range(d + 1)])
+    balls = np.array([ball_volume(k) for k in range(d + 1)])
     halves = xp.where(xp.isfinite(data.box.lower) | xp.isfinite(data.box.upper), 0.5, 1)
     sides = xp.where(is_finite(data.box), data.box.upper - data.box.lower, 1)
     unit = xp.where(fit.opened, chart.unit / sides * xp.where(is_finite(data.box), 1, halves), 1)
