@@ -37,6 +37,22 @@ def _smooth(rng, d):
     return integrals.ridge(lambda s: profile(s + start), rates)
 
 
+def _detailed(rng, d):
+    """Several waves, or a narrow peak on a slope."""
+    if rng.random() < 0.5:
+        return integrals.oscillatory(rng.uniform(0.3, 1, d) * 50 / d**1.5)
+    width = rng.uniform(0.03, 0.06) * d
+    peak, mass = integrals.product(integrals.gaussian(width), rng.uniform(0.2, 0.8, d), 0, 1)
+    return lambda x: peak(x) + np.sin(x[:, 0]), mass + 1 - math.cos(1)
+
+
+def _skewed_inputs(rng, d):
+    """A function of a product of powers, as physical formulas are, over wide ranges."""
+    starts, powers = rng.uniform(0.05, 1, d), rng.uniform(-1.5, 1.5, (3, d)) / d**0.5
+    ends = [(starts + side) ** (powers + 1) / (powers + 1) for side in (0, 1)]
+    return lambda x: np.exp(np.log(x + starts) @ powers.T).sum(1), (ends[1] - ends[0]).prod(1).sum()
+
+
 def in_box(rng, function, designs, dimensions=(2, 3, 5, 8), sizes=(128, 512), noise=(0,)):
     d, n = pick(rng, dimensions), pick(rng, sizes)
     (phi, truth), x = function(rng, d), DESIGNS[pick(rng, designs)](rng, n, d)
@@ -86,7 +102,7 @@ def on_open_domain(rng, density, dimensions=(2, 3, 4, 6), sizes=(512,)):
     return partial(jk.integrate, density(rng, d)(x), x), 1.0
 
 
-def over_sample(rng, method=jk.Surrogate()):
+def over_sample(rng):
     d, n = pick(rng, (2, 4, 8, 16)), 1024
     shift, first, second = rng.normal(size=(3, d)) * (rng.random((3, d)) < 3 / d**0.7) / d**0.35
     train, test = pick(rng, (stats.norm(), stats.t(9))).rvs((2, n, d), random_state=rng)
@@ -96,27 +112,40 @@ def over_sample(rng, method=jk.Surrogate()):
         (np.sin(x @ first) + 0.4 * x @ second + noise * rng.normal(size=n)) ** 2
         for x in (train, test)
     ]
-    return partial(jk.average, losses[0], train, over=test, method=method), losses[1].mean()
+    return partial(jk.average, losses[0], train, over=test), losses[1].mean()
 
 
-def by_weights(rng, bounded):
-    """On an open domain the sample is tilted, or in up to eight clusters."""
+def _by_weights(family, rng):
+    estimate, truth = family(rng)
+    return partial(estimate, method=jk.Balanced()), truth
+
+
+def in_clusters(rng, counts, unequal=0.0):
+    """The sample is tilted, and each of its clusters has a size of its own."""
     d, n = pick(rng, (1, 2, 3)), 1024
-    if bounded:
-        estimate, truth = in_box(rng, _smooth, ("random", "skewed"), (d,), (n,))
-        return partial(estimate, method=jk.Balanced()), truth
-    count, turn = pick(rng, (1, 1, 2, 8)), np.linalg.cholesky(_normal(rng, d)[1])
+    count, turn = pick(rng, counts), np.linalg.cholesky(_normal(rng, d)[1])
     turn *= np.exp(rng.normal(size=d))
     centres, density = 6 * math.sqrt(count - 1) * rng.normal(size=(count, d)), _density(rng, d)
-    z = rng.normal(size=(n, d)) + centres[rng.integers(count, size=n)]
-    y = sum(density(1.3 * (z - centre)) for centre in centres) * 1.3**d / np.linalg.det(turn)
-    return partial(jk.integrate, y, z @ turn.T, method=jk.Balanced()), count
+    sizes, labels = np.exp(-unequal * rng.random(count)), rng.integers(count, size=n)
+    z = rng.normal(size=(n, d)) * sizes[labels, None] + centres[labels]
+    y = sum(
+        density(1.3 / s * (z - c)) * (1.3 / s) ** d for c, s in zip(centres, sizes, strict=True)
+    )
+    return partial(jk.integrate, y / np.linalg.det(turn), z @ turn.T), count
 
 
 _rough = partial(_product, factors=ROUGH_FACTORS)
+_SMOOTH_AND_LOW = partial(
+    in_box, function=_smooth, designs=["random", "skewed"], dimensions=(1, 2, 3), sizes=(1024,)
+)
 #: Each with the number of problems to draw.
 FAMILIES = {
     "smooth": (partial(in_box, function=_smooth, designs=list(DESIGNS)), 120),
+    "detailed": (
+        partial(in_box, function=_detailed, designs=list(DESIGNS), dimensions=(1, 2, 3)),
+        80,
+    ),
+    "power laws": (partial(in_box, function=_skewed_inputs, designs=list(DESIGNS)), 80),
     "uneven": (partial(in_box, function=_smooth, designs=["skewed"], dimensions=(5, 8, 12)), 100),
     "product": (
         partial(in_box, function=partial(_product, factors=FACTORS), designs=list(DESIGNS)),
@@ -150,7 +179,12 @@ FAMILIES = {
         40,
     ),
     "table": (over_sample, 80),
-    "table, weights": (partial(over_sample, method=jk.Balanced()), 200),
-    "weights, box": (partial(by_weights, bounded=True), 200),
-    "weights, open": (partial(by_weights, bounded=False), 300),
+    "table, weights": (partial(_by_weights, over_sample), 200),
+    "weights, box": (partial(_by_weights, _SMOOTH_AND_LOW), 200),
+    "weights, open": (partial(_by_weights, partial(in_clusters, counts=(1, 1, 2, 8))), 300),
+    "weights, many clusters": (partial(_by_weights, partial(in_clusters, counts=(8, 12))), 150),
+    "weights, unequal clusters": (
+        partial(_by_weights, partial(in_clusters, counts=(2, 3), unequal=2.5)),
+        150,
+    ),
 }

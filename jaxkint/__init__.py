@@ -20,6 +20,7 @@ from jaxkint.theory.selection import BandwidthChoice, select_bandwidth
 from jaxkint.theory.study import study
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.baselines import ImportanceSampling, MonteCarlo
+from jaxkint.weights.custom import CustomMethod
 from jaxkint.weights.paper import Corrected, LeaveOneOut, PlugIn
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Balanced",
     "BandwidthChoice",
     "Corrected",
+    "CustomMethod",
     "Decomposition",
     "Epanechnikov",
     "Estimate",

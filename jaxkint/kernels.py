@@ -23,7 +23,20 @@ _MASS_NODES, _MASS_TOLERANCE = 1 << 15, 1e-3
 
 
 class Kernel(eqx.Module):
-    """What the sums need of a kernel. To write your own, subclass `ProductKernel`."""
+    """What the sums need of a kernel. Call one at points ``(..., d)`` for its values.
+
+    For one that depends on |u| alone, subclass this and define `at`. Otherwise see `ProductKernel`.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, jaxkint as jk
+    >>> class Disc(jk.Kernel):
+    ...     continuous = False
+    ...     def at(self, offsets):
+    ...         return (sum(u * u for u in offsets) <= 1) / jnp.pi
+    >>> round(float(Disc()([0.5, 0.5])), 3)
+    0.318
+    """
 
     #: K is zero, or below rounding, where any coordinate exceeds this.
     reach: ClassVar[float] = 1.0
@@ -94,6 +107,12 @@ class Gaussian(ProductKernel):
     ----------
     order
         2, 4 or 6. The factors are 1, (3 - u²)/2 and (15 - 10u² + u⁴)/8 on each axis.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> [round(float(jk.Gaussian(order)(0.0)), 3) for order in (2, 4)]
+    [0.399, 0.598]
     """
 
     order: int = eqx.field(static=True, default=2)
@@ -125,7 +144,19 @@ class Gaussian(ProductKernel):
 
 
 class Epanechnikov(ProductKernel):
-    """(3/4)(1 - u²) on [-1, 1] on each axis; at `order` 4, (15/32)(1 - u²)(3 - 7u²)."""
+    """A parabola on [-1, 1] on each axis.
+
+    Parameters
+    ----------
+    order
+        2 for (3/4)(1 - u²), or 4 for (15/32)(1 - u²)(3 - 7u²).
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> float(jk.Epanechnikov()(0.5))
+    0.5625
+    """
 
     order: int = eqx.field(static=True, default=2)
 
@@ -138,7 +169,14 @@ class Epanechnikov(ProductKernel):
 
 
 class Rectangular(ProductKernel):
-    """1/2 on [-1, 1] on each axis."""
+    """1/2 on [-1, 1] on each axis.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> float(jk.Rectangular()([0.5, -0.9]))
+    0.25
+    """
 
     continuous: ClassVar[bool] = False
 
@@ -150,6 +188,12 @@ class Radial(Kernel):
     """(d + 1)(d + 2 - (d + 3)|u|) / (2 c) on the unit ball, whose volume is c.
 
     Its second moments are zero. The formula is attributed to Delyon and Portier (2016).
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> round(float(jk.Radial()(0.5)), 3)
+    0.5
     """
 
     continuous: ClassVar[bool] = False

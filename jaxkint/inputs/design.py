@@ -115,6 +115,12 @@ def block_by_group(groups: Numbers, otherwise: Numbers) -> Numbers:
     return namespace(groups, otherwise).where(groups >= 0, groups % BLOCKS, otherwise)
 
 
+def random_blocks(design: Design, used: Array) -> Array:
+    """The block of each row, as if drawn at random. Repeats of a point share theirs."""
+    distinct = find_distinct(design.points, used)
+    return block_by_group(design.groups, distinct.blocks(distinct.index))
+
+
 def kept_rows(block: Numbers, blocks: int) -> Numbers:
     """Shape ``(N, 1 + blocks)``: every row, then the rows outside each block."""
     return block[:, None] != np.arange(-1, blocks)

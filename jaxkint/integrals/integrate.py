@@ -78,6 +78,10 @@ def integrate(
     mesh
         A ``jax.sharding.Mesh`` whose devices share out the rows of large exact sums.
 
+    Returns
+    -------
+    An `Estimate`, shaped like the value of `phi` at one point.
+
     Examples
     --------
     >>> import jax, jax.numpy as jnp, jaxkint as jk
@@ -120,15 +124,24 @@ def average(
 ) -> Estimate:
     """The mean of `phi` under a target, from points `x` that need not follow it.
 
-    Adding a constant to `phi` adds it to the value, and changes nothing else. The other options
-    are those of `integrate`, and `bounds` and `region` cut the target down to their inside.
+    Adding a constant to `phi` adds it to the value, and changes nothing else.
 
     Parameters
     ----------
+    phi, x
+        As for `integrate`.
     over
         By default the target is uniform within the bounds or the region. It may be a numpyro
         distribution, or a list or dict of them with one for each column. Or it may be another
         sample in the form of `x`, and then columns may also hold text or categories.
+    bounds, region
+        They cut the target down to their inside.
+    periodic, groups, method, kernel, bandwidth, mesh
+        As for `integrate`.
+
+    Returns
+    -------
+    An `Estimate`, shaped like the value of `phi` at one point.
 
     Examples
     --------

@@ -24,13 +24,21 @@ from jaxkint.weights.base import Method
 
 
 class Quadrature(eqx.Module):
-    """Weights for one sample, ready to integrate any number of functions.
+    """Weights for one sample, ready to integrate any number of functions. `quadrature` makes one.
 
     Attributes
     ----------
     bandwidth
         The one that was given, or else the one chosen: a width for each axis, in the data's
         units. Where each point has its own, this is the narrowest. ``None`` for the baselines.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> rule = jk.quadrature(x, bounds=(0, 1))
+    >>> round(float(rule.weights @ x**2), 4)
+    0.3333
     """
 
     domain: Domain
@@ -67,7 +75,24 @@ class Quadrature(eqx.Module):
         return sum(self.rule.flag_levels.values(), np.zeros(self.rule.weights.shape)) > 0
 
     def integrate(self, phi: Any) -> Estimate:
-        """The integral of `phi`: a function of one point, or its n values. See `integrate`."""
+        """The integral under these weights.
+
+        Parameters
+        ----------
+        phi
+            A JAX function of one point, or its n values.
+
+        Returns
+        -------
+        An `Estimate`.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).random(500)
+        >>> f"{jk.quadrature(x, bounds=(0, 1)).integrate(np.exp(x)):.3f}"
+        '1.718 ± 0.000'
+        """
         return self._estimate(read_values(phi, self.sample, "phi", self.domain.used))
 
     @careful_arithmetic()
@@ -103,9 +128,20 @@ def quadrature(
     bandwidth: Any = None,
     mesh: Mesh | None = None,
 ) -> Quadrature:
-    """Weights that serve any integrand, for one set of kernel sums. The options are `integrate`'s.
+    """Weights that serve any integrand, for one set of kernel sums.
 
     `integrate` also fits a model to each integrand, which is slower and far more accurate.
+
+    Parameters
+    ----------
+    x, bounds, region, periodic, groups, kernel, bandwidth, mesh
+        As for `integrate`.
+    method
+        Any but `Surrogate`.
+
+    Returns
+    -------
+    A `Quadrature`.
 
     Examples
     --------

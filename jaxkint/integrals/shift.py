@@ -46,11 +46,6 @@ def region_risk(
 ) -> Estimate:
     """Equation (10): the mean loss if the covariates came from ``N(center, dispersion)``.
 
-    The other options are those of `integrate`. ``method=LeaveOneOut()`` is the paper's estimator,
-    ``LeaveOneOut(trim=...)`` its trimmed form, and ``ImportanceSampling(density)`` its oracle.
-    These are sums as printed. `Surrogate` and `Balanced` give the mean under the part of the normal
-    law that lies within the bounds, as `average` does.
-
     Parameters
     ----------
     x
@@ -61,6 +56,17 @@ def region_risk(
         One point or several, in the form of `x`. The result has one element, and one flag, each.
     dispersion
         The paper's Γ, a variance: a number, one number an axis, or a covariance matrix.
+    method
+        ``LeaveOneOut()`` is the paper's estimator, ``LeaveOneOut(trim=...)`` its trimmed form, and
+        ``ImportanceSampling(density)`` its oracle. These are sums as printed. `Surrogate` and
+        `Balanced` give the mean under the part of the normal law that lies within the bounds, as
+        `average` does.
+    bounds, groups, kernel, bandwidth, mesh
+        As for `integrate`.
+
+    Returns
+    -------
+    An `Estimate` with one element for each centre.
 
     Examples
     --------
@@ -141,12 +147,20 @@ def _read_dispersion(dispersion: Any, form: Form) -> Numbers:
 
 @careful_arithmetic()
 def shift_weights(x_train: Any, x_test: Any) -> Numbers:
-    """The weights of equation (9), test density over training density, with mean 1.
+    """The weights of equation (9): test density over training density.
 
     They are the positive weights nearest to 1 under which the training sample has the test
-    sample's means, for the features in which the two differ by more than chance. Columns may hold
-    text or categories. scikit-learn takes the result as ``sample_weight``. For the mean of a loss,
-    ``average(loss, x_train, over=x_test)`` is more accurate, and has an error bar.
+    sample's means, for the features in which the two differ by more than chance. For the mean of a
+    loss, ``average(loss, x_train, over=x_test)`` is more accurate, and has an error bar.
+
+    Parameters
+    ----------
+    x_train, x_test
+        Two samples with the same columns, which may hold text or categories.
+
+    Returns
+    -------
+    One weight for each training row, with mean 1. scikit-learn takes them as ``sample_weight``.
 
     Examples
     --------

@@ -24,7 +24,24 @@ def weights(
 ) -> "Axes":
     """The weights over the sample, with crosses on the points that raise flags.
 
-    In several dimensions, `columns` are the two to show. A posterior is shown unconstrained.
+    Parameters
+    ----------
+    result
+        A `Quadrature`; or a `Posterior`, which is shown unconstrained.
+    columns
+        In several dimensions, the two to show.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> ax = jk.plot.weights(jk.quadrature(x, bounds=(0, 1)))
     """
     ax, size = given_or_new(ax), np.asarray(result.weights)
     if isinstance(result, Quadrature):
@@ -54,7 +71,27 @@ def weights(
 
 
 def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None) -> "Axes":
-    """The plain and the reweighted means of the first 40 scalars, with two standard errors."""
+    """The plain and the reweighted means of the first 40 scalars, with two standard errors.
+
+    Parameters
+    ----------
+    result
+        A `Posterior`.
+    sites
+        As for `Posterior.summary`.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> ax = jk.plot.posterior(jk.from_draws(x, lambda t: -t**2 / 2))
+    """
     ax, table = given_or_new(ax), result.summary(sites)
     table = table[table["sd"] > 0].head(_MAX_ROWS_DRAWN)
     rows, handles = np.arange(len(table)), {}
@@ -79,7 +116,27 @@ def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None)
 
 
 def comparison(table: "pd.DataFrame", *, ax: "Axes | None" = None) -> "Axes":
-    """The table of `compare`: log Bayes factors with two standard errors, and probabilities."""
+    """Log Bayes factors with two standard errors, and the probabilities of the models.
+
+    Parameters
+    ----------
+    table
+        From `compare`.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> densities = {"a": lambda t: -t**2 / 2, "b": lambda t: 1 - t**2 / 2}
+    >>> evidences = {name: jk.from_draws(x, p).log_evidence() for name, p in densities.items()}
+    >>> ax = jk.plot.comparison(jk.compare(evidences))
+    """
     ax = given_or_new(ax)
     errors = 2 * table["log_bayes_factor_stderr"]
     ax.errorbar(

@@ -20,9 +20,30 @@ def region_risk(
     truth: Any = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Figure 1: risk against the centre, dotted where flagged. The first gets its 95% band.
+    """Figure 1: risk against the centre, dotted where flagged.
 
-    Centres with two columns give a map of one estimate, with crosses where it is flagged.
+    Parameters
+    ----------
+    centers
+        As given to `jaxkint.region_risk`. Two columns give a map of one estimate, with crosses
+        where it is flagged.
+    risks
+        Its result, or a dict of results by label. The first gets its 95% band.
+    truth
+        The true risk at each centre, if it is known.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> centers = np.linspace(-1, 1, 9)
+    >>> ax = jk.plot.region_risk(centers, jk.region_risk(x, x**2, centers, 0.25))
     """
     series = {"estimate": risks} if isinstance(risks, Estimate) else risks
     places, ax = (
@@ -64,7 +85,27 @@ def region_risk(
 
 
 def risk_errors(centers: Any, errors: Mapping[str, Any], *, ax: "Axes | None" = None) -> "Axes":
-    """Figure 2: for each method, boxes of its errors ``(replicates, centres)``, outliers hidden."""
+    """Figure 2: boxes of the errors at each centre, with outliers hidden.
+
+    Parameters
+    ----------
+    centers
+        One number each.
+    errors
+        A dict from each method's label to its errors, ``(replicates, centres)``.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> errors = np.random.default_rng(0).normal(size=(100, 3))
+    >>> ax = jk.plot.risk_errors([-1, 0, 1], {"wide": errors, "narrow": errors / 2})
+    """
     ax, centers, handles = given_or_new(ax, len(errors)), np.ravel(centers), {}
     width = 0.8 / len(errors)
     for k, ((label, values), style) in enumerate(zip(errors.items(), styles(), strict=False)):

@@ -20,7 +20,27 @@ _STATISTIC_LABELS = {"rmse": "root mean squared", "median": "median absolute"}
 def error_by_size(
     data: "xr.Dataset", *, statistic: str = "rmse", ax: "Axes | None" = None
 ) -> "Axes":
-    """A study's error against n, for each method, kernel and bandwidth, with its fitted rate."""
+    """A study's error against n, for each method, kernel and bandwidth, with its fitted rate.
+
+    Parameters
+    ----------
+    data
+        From `study`, with two sizes or more.
+    statistic
+        Over the replicates: ``"rmse"`` or ``"median"``.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> data = jk.study(0, jk.catalogue(1)["bump"], sizes=[100, 400], replicates=10)
+    >>> ax = jk.plot.error_by_size(data)
+    """
     if data.sizes.get("size", 0) < 2:
         raise ValueError("A rate needs a study of two sizes or more.")
     series = list(_series(data, "size"))
@@ -39,6 +59,25 @@ def error_by_bandwidth(
     """A study's error against h, for each method, kernel and size.
 
     The error with the automatic bandwidth, if the study has it, is a dashed line.
+
+    Parameters
+    ----------
+    data
+        From `study`, with a list of bandwidths.
+    statistic
+        Over the replicates: ``"rmse"`` or ``"median"``.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> data = jk.study(0, jk.catalogue(1)["bump"], sizes=[100], bandwidths=[0.2, 0.4, 0.8])
+    >>> ax = jk.plot.error_by_bandwidth(data)
     """
     if "bandwidth" not in data.dims or data.bandwidth.isnull().all():
         raise ValueError("The study has no sweep to draw. Run it with a list of bandwidths.")
@@ -60,7 +99,25 @@ def terms(
 ) -> "Axes":
     """The four terms and their total, the error of equation (4).
 
-    One `decompose` gives bars. A study that varies n or h gives curves, with their fitted slopes.
+    Parameters
+    ----------
+    result
+        One `decompose` gives bars. A study with ``terms=True`` that varies n or h gives curves,
+        with their fitted slopes.
+    statistic
+        Over the replicates: ``"rmse"`` or ``"median"``.
+    ax
+        The axes to draw on. By default, those of a new figure.
+
+    Returns
+    -------
+    The axes.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, numpyro.distributions as dist, jaxkint as jk
+    >>> x = dist.Normal().sample(jax.random.key(0), (500,))
+    >>> ax = jk.plot.terms(jk.decompose(jnp.cos, x, dist.Normal(), 0.3, support=(-1, 1)))
     """
     if isinstance(result, Decomposition):
         heights = [np.asarray(getattr(result, name)) for name in (*TERMS, "error")]

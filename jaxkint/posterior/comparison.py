@@ -30,6 +30,15 @@ def compare(
     A row for each model. Bayes factors are against the model of highest evidence. Every
     probability rests on every evidence, so one flagged model makes ``ok`` false in all rows, and
     ``status`` says which it is.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> densities = {"a": lambda t: -t**2 / 2, "b": lambda t: np.log(3) - t**2 / 2}
+    >>> evidences = {name: jk.from_draws(x, p).log_evidence() for name, p in densities.items()}
+    >>> jk.compare(evidences)["probability"].round(3).to_dict()
+    {'b': 0.75, 'a': 0.25}
     """
     import pandas as pd
 

@@ -20,10 +20,28 @@ def from_numpyro(
 
     Parameters
     ----------
+    mcmc
+        After its ``run``, on a model and not on a potential function.
     model_args, model_kwargs
         The model's arguments. By default, those given to ``mcmc.run``.
     smooth, calibrate
         As for `from_draws`.
+
+    Returns
+    -------
+    A `Posterior`.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, numpyro, numpyro.distributions as dist, jaxkint as jk
+    >>> def model(count):
+    ...     rate = numpyro.sample("rate", dist.Gamma(2, 1))
+    ...     numpyro.sample("count", dist.Poisson(rate), obs=count)
+    >>> sampler = numpyro.infer.NUTS(model)
+    >>> mcmc = numpyro.infer.MCMC(sampler, num_warmup=200, num_samples=1000, progress_bar=False)
+    >>> mcmc.run(jax.random.key(0), 4)
+    >>> round(float(jk.from_numpyro(mcmc).expect("rate").value), 3)
+    3.0
     """
     from jaxkint.posterior.sources.runs import read_run
 
@@ -44,6 +62,8 @@ def from_model(
 
     Parameters
     ----------
+    model
+        The function that was sampled.
     samples
         The constrained draws of every latent site: a dict as from ``mcmc.get_samples()``, with or
         without a chain axis; a list of such dicts, one a chain; ArviZ data; or what
@@ -52,6 +72,20 @@ def from_model(
         The arguments that the model was fitted with, its observations included.
     smooth, calibrate
         As for `from_draws`.
+
+    Returns
+    -------
+    A `Posterior`.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, numpyro, numpyro.distributions as dist, jaxkint as jk
+    >>> def model(count):
+    ...     rate = numpyro.sample("rate", dist.Gamma(2, 1))
+    ...     numpyro.sample("count", dist.Poisson(rate), obs=count)
+    >>> saved = {"rate": np.random.default_rng(0).gamma(6, 0.5, 1000)}
+    >>> round(float(jk.from_model(model, saved, model_args=(4,)).expect("rate").value), 3)
+    3.0
     """
     from jaxkint.posterior.sources.runs import read_samples
 
@@ -73,6 +107,20 @@ def from_pymc(
         fitted to, and have no discrete free variable.
     smooth, calibrate
         As for `from_draws`.
+
+    Returns
+    -------
+    A `Posterior`.
+
+    Examples
+    --------
+    >>> import pymc as pm, jaxkint as jk
+    >>> with pm.Model() as model:
+    ...     rate = pm.Gamma("rate", 2, 1)
+    ...     count = pm.Poisson("count", rate, observed=4)
+    ...     idata = pm.sample(chains=2, cores=1, random_seed=0, progressbar=False)
+    >>> round(float(jk.from_pymc(idata, model).expect("rate").value), 3)
+    3.0
     """
     return build_posterior(read_pymc(idata, model), smooth=smooth, calibrate=calibrate)
 
@@ -116,6 +164,10 @@ def from_draws(
         False turns kernel smoothing off.
     calibrate
         False turns Stein features off, in the weights and in each answer.
+
+    Returns
+    -------
+    A `Posterior`.
 
     Examples
     --------

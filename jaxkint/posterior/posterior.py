@@ -50,6 +50,14 @@ class Posterior(eqx.Module):
         deterministic sites.
     status
         The flags that every answer carries.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+    >>> posterior.draws.shape, bool(posterior.ok)
+    ((1000,), True)
     """
 
     draws: Any
@@ -96,11 +104,26 @@ class Posterior(eqx.Module):
         return dataclasses.replace(self, fit=fit, uncorrected=True)
 
     def expect(self, fn: Any) -> Estimate:
-        """The posterior mean of `fn`: a JAX function of one draw, its values, or a site's name.
+        """A posterior mean. This runs under ``jit``, ``vmap`` and ``grad``.
 
-        The function may return an array or a pytree. It gains more than its values do, as it can
-        also be evaluated at new points. Values have n rows, or an axis each for the chains and the
-        draws. This runs under ``jit``, ``vmap`` and ``grad``.
+        Parameters
+        ----------
+        fn
+            A JAX function of one draw, which returns an array or a pytree; or a site's name. Or its
+            values, with n rows or an axis each for the chains and the draws. Values gain less, as a
+            function can also be evaluated at new points.
+
+        Returns
+        -------
+        An `Estimate`, shaped like the value of `fn` at one draw.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> round(float(posterior.expect(lambda t: t > 1).value), 3)
+        0.159
         """
 
         def mean(values: Numbers, proposed: Numbers | None) -> Answer:
@@ -116,7 +139,27 @@ class Posterior(eqx.Module):
         return self._estimate(mean, fn, (), if_zero=Flag.UNSEEN)
 
     def quantile(self, fn: Any, q: Any) -> Estimate:
-        """Posterior quantiles of `fn`, elementwise. The axes of `q`, if any, come first."""
+        """Posterior quantiles, elementwise.
+
+        Parameters
+        ----------
+        fn
+            As for `expect`.
+        q
+            A level between 0 and 1, or an array of them.
+
+        Returns
+        -------
+        An `Estimate`. The axes of `q`, if any, come first.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> posterior.quantile(lambda t: t, [0.05, 0.95]).value.round(2).tolist()
+        [-1.64, 1.64]
+        """
         levels = as_numbers(q, "q")
         if not is_traced(levels) and not np.all((levels >= 0) & (levels <= 1)):
             raise ValueError(f"q must lie between 0 and 1, as in 0.95; got {q!r}.")
@@ -144,6 +187,18 @@ class Posterior(eqx.Module):
         evaluations
             At most how many new density values to use. With 0, or when only stored values were
             given, the estimate rests on the values at the draws alone.
+
+        Returns
+        -------
+        An `Estimate`, which `compare` takes.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> round(float(np.exp(2 * posterior.log_evidence().value)), 2)  # 2 pi
+        6.28
         """
         if self.source.no_evidence:
             raise ValueError(self.source.no_evidence)
@@ -162,6 +217,10 @@ class Posterior(eqx.Module):
         log_ratio
             A JAX function of one draw, or its values, which gain less. For another prior, the new
             log prior less the old; to leave an observation out, minus its log likelihood.
+
+        Returns
+        -------
+        A new `Posterior`.
 
         Examples
         --------
@@ -187,7 +246,27 @@ class Posterior(eqx.Module):
         return dataclasses.replace(self, fit=fit, run=run, status=self.status | status)
 
     def resample(self, key: Any, n: int) -> Any:
-        """`n` equally weighted draws, in the form of `draws`. `key` is a JAX key or an integer."""
+        """Equally weighted draws, by systematic resampling under `weights`.
+
+        Parameters
+        ----------
+        key
+            A JAX key or an integer.
+        n
+            How many.
+
+        Returns
+        -------
+        A pytree like `draws`, with `n` rows.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> posterior.resample(0, 200).shape
+        (200,)
+        """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n must be a positive whole number; got {n!r}.")
         is_seed = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
@@ -212,6 +291,15 @@ class Posterior(eqx.Module):
         ``mean`` and its ``stderr``; ``sd``; the interval's ends and the median; ``plain_mean`` and
         ``plain_stderr``; the error bars of ``sd`` and of the quantiles; the plain average's
         effective sample size ``ess``, and split ``r_hat``; and ``ok``.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> table = posterior.summary({"square": lambda t: t**2})
+        >>> round(float(table.loc["square", "mean"]), 3)
+        1.0
         """
         table, code = self._summary(sites, prob)
         Status(code, self.status.details).warn()
@@ -223,6 +311,18 @@ class Posterior(eqx.Module):
         Keep it with ``.to_netcdf(path)``. Every later release reads it back, through `from_model`,
         `from_pymc` or `from_draws`. ArviZ ignores weights, so plot the group ``resampled``
         where there is one. ArviZ 0.x takes the tree through its ``from_datatree``.
+
+        Returns
+        -------
+        An ``xarray.DataTree``.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).normal(size=1000)
+        >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2)
+        >>> sorted(posterior.to_xarray().children)
+        ['posterior', 'sample_stats', 'summary']
         """
         facts: dict[str, Any] = {"status": str(self.status)}
         if not self.source.no_evidence:

@@ -31,6 +31,14 @@ class Estimate(eqx.Module):
         The flags: one set for each element of an array, one for the whole of a pytree.
     degrees_of_freedom
         Of the Student distribution behind `interval`.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> moments = jk.average(lambda t: t ** np.arange(1, 3), x, bounds=(0, 1))
+    >>> f"{moments[1]:.3f}", bool(moments.ok.all())
+    ('0.333 ± 0.000', True)
     """
 
     value: Any
@@ -44,7 +52,25 @@ class Estimate(eqx.Module):
         return self.status.code == 0
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The confidence interval ``(low, high)`` at `level`."""
+        """A confidence interval, from Student's law.
+
+        Parameters
+        ----------
+        level
+            Its coverage, between 0 and 1.
+
+        Returns
+        -------
+        ``(low, high)``, each like `value`.
+
+        Examples
+        --------
+        >>> import numpy as np, jaxkint as jk
+        >>> x = np.random.default_rng(0).random(500)
+        >>> low, high = jk.integrate(np.abs(x - 0.5), x, bounds=(0, 1)).interval(0.99)
+        >>> bool(low < 0.25 < high)
+        True
+        """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}.")
         factor = float(stdtrit(self.degrees_of_freedom, (1 + level) / 2))

@@ -46,6 +46,11 @@ class Rule(eqx.Module):
     flag_levels: dict[Flag, Array]
     code: Numbers
 
+    @classmethod
+    def without_errors(cls, weights: Array) -> "Rule":
+        """For a caller that needs only the weights."""
+        return cls(weights, weights[:, None][:, :0], weights[:, None][:, :0], {}, np.int32(0))
+
     def take(self, rows: Numbers, factor: Numbers) -> "Rule":
         """The rule whose row i is row ``rows[i]`` of this one, weighted by ``factor[i]``."""
         return jax.tree.map(lambda leaf: leaf[rows] if leaf.ndim else leaf, self).times(factor)

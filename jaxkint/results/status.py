@@ -12,7 +12,14 @@ from jaxkint.numerics import Numbers, is_traced, namespace
 
 
 class Flag(enum.IntFlag):
-    """The reasons that a `Status` can hold. ``docs/flags.md`` gives the remedy for each."""
+    """The reasons that a `Status` can hold. ``docs/flags.md`` gives the remedy for each.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> bool(jk.Flag.EDGE & (jk.Flag.EDGE | jk.Flag.SPARSE))
+    True
+    """
 
     NOT_FINITE = enum.auto()
     DEGENERATE = enum.auto()
@@ -69,7 +76,18 @@ _MESSAGES = {
 
 
 class AccuracyWarning(UserWarning):
-    """Issued once by an eager call whose result is flagged."""
+    """Issued once by an eager call whose result is flagged.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> with warnings.catch_warnings(action="error", category=jk.AccuracyWarning):
+    ...     jk.integrate(np.zeros(1000), x)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    jaxkint.results.status.AccuracyWarning: ...UNSEEN...
+    """
 
 
 class Status(eqx.Module):
@@ -82,6 +100,16 @@ class Status(eqx.Module):
     details
         Facts to quote when a flag is raised, such as the name of a site. Those under
         ``Flag(0)`` are always quoted.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="ignore", category=jk.AccuracyWarning):
+    ...     result = jk.integrate(np.ones(1000), x)
+    >>> jk.Flag.EDGE in result.status
+    True
     """
 
     code: Numbers

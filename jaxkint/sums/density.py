@@ -66,7 +66,16 @@ def kernel_sum(
 def loo_density(
     x: Any, bandwidth: Any, *, kernel: Kernel = Gaussian(), mesh: Mesh | None = None
 ) -> Array:
-    """Equation (5) at each point: ``sum_{j != i} K_h(x[i] - x[j]) / (n - 1)``, shape ``(n,)``.
+    """Equation (5) at each point: ``sum_{j != i} K_h(x[i] - x[j]) / (n - 1)``.
+
+    Parameters
+    ----------
+    x, bandwidth, kernel, mesh
+        As for `integrate`.
+
+    Returns
+    -------
+    Shape ``(n,)``.
 
     Examples
     --------

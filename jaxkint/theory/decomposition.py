@@ -54,6 +54,14 @@ class Decomposition(eqx.Module):
         Equation (4) minus the true integral, and those two.
     quadrature_error
         The most that any of these moved from a coarser quadrature, plus rounding.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, numpyro.distributions as dist, jaxkint as jk
+    >>> x = dist.Normal().sample(jax.random.key(0), (500,))
+    >>> terms = jk.decompose(jnp.cos, x, dist.Normal(), 0.3, support=(-1, 1))
+    >>> round(float(terms.integral), 3)  # 2 sin(1)
+    1.683
     """
 
     M: Array
@@ -114,6 +122,10 @@ def decompose(
         all of space. The quadrature is exact for jumps at these sides and at the density's own.
     refine
         Multiplies the quadrature's nodes along each axis, for a φ that is rough inside.
+
+    Returns
+    -------
+    A `Decomposition`.
 
     Examples
     --------

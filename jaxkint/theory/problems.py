@@ -38,6 +38,13 @@ class Problem:
     sampler
         For points that are not independent: a JAX function of a key and n that gives n of them.
         `density` is then the law of each, such as a Markov chain's stationary one.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, numpyro.distributions as dist, jaxkint as jk
+    >>> problem = jk.Problem(jnp.sin, dist.Uniform(-1, 4), 2.0, support=(0, jnp.pi))
+    >>> jk.study(0, problem, sizes=[200], replicates=5).error.size
+    5
     """
 
     phi: Any
@@ -51,7 +58,25 @@ class Problem:
         object.__setattr__(self, "phi", as_one_function(self.phi))
 
     def sample(self, key: Array, n: int) -> Array:
-        """n points."""
+        """One sample of the problem.
+
+        Parameters
+        ----------
+        key
+            A JAX key.
+        n
+            How many points.
+
+        Returns
+        -------
+        An array with `n` rows.
+
+        Examples
+        --------
+        >>> import jax, jaxkint as jk
+        >>> jk.catalogue(2)["cube"].sample(jax.random.key(0), 50).shape
+        (50, 2)
+        """
         if self.sampler is None:
             return self.density.sample(key, (n,))
         points = self.sampler(key, n)
@@ -105,6 +130,21 @@ def catalogue(d: int = 1) -> dict[str, Problem]:
 
     ``autoregression`` is ``bump``, and ``metropolis`` is ``cube``, on a Markov chain that starts
     in its stationary law. Azaïs, Delyon and Portier (2018) extend the estimator to such designs.
+
+    Parameters
+    ----------
+    d
+        The dimension.
+
+    Returns
+    -------
+    A dict from each name to its `Problem`.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> jk.catalogue(2)["cube"].integral
+    0.25
     """
     import numpyro.distributions as dist
 

@@ -65,6 +65,14 @@ def fit_rates(
     -------
     ``rate``, ``intercept`` and the rate's ``stderr`` from resampling the replicates, over the
     other dimensions. A rate is NaN where an error is infinite or exactly zero.
+
+    Examples
+    --------
+    >>> import jaxkint as jk
+    >>> problem = jk.catalogue(1)["bump"]
+    >>> data = jk.study(0, problem, sizes=[100, 400, 1600], bandwidths=[0.1], replicates=20)
+    >>> bool(jk.fit_rates(data).rate < -0.5)
+    True
     """
     import xarray as xr
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.bandwidth.silverman import column_spread, silverman_factor
+from jaxkint.bandwidth.silverman import silverman_bandwidth, silverman_factor
 from jaxkint.batching import in_batches
-from jaxkint.inputs.design import BLOCKS, Design, find_distinct
+from jaxkint.inputs.design import BLOCKS, Design, find_distinct, random_blocks
 from jaxkint.inputs.integrand import read_values
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.integrals.setup import read_setup
@@ -24,6 +24,7 @@ from jaxkint.sums.budget import budgeted
 from jaxkint.sums.operator import kernel_operator
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.base import Method
+from jaxkint.weights.custom import CustomMethod
 from jaxkint.weights.kernel_mass import box_moments
 from jaxkint.weights.paper import DensityMethod, LeaveOneOut
 
@@ -32,9 +33,9 @@ _CRITERIA = ("likelihood", "simulation")
 _SHAPES = ("scalar", "axes", "matrix")
 # Multiples of Silverman's bandwidth. Kernels of high order do best far above it.
 _GRID = np.geomspace(0.04, 6, 32)
-# Surrogates are smoothed at these multiples of Silverman's bandwidth, each with several draws.
-_SURROGATE_WIDTHS = (0.6, 0.9)
-_SURROGATE_DRAWS = 8
+# Copies of φ are smoothed at these multiples of Silverman's bandwidth, each with several draws.
+_COPY_WIDTHS = (0.6, 0.9)
+_COPIES_PER_WIDTH = 8
 # Densities count as no less than this, in standard units, so that one outlier cannot decide.
 _LEAST_DENSITY = 1e-12
 _STEPS, _LEARNING_RATE = 60, 0.06
@@ -54,6 +55,14 @@ class BandwidthChoice(eqx.Module):
         formula.
     descent
         The criterion at each step of the gradient search, if there was one.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> choice = jk.select_bandwidth(x, candidates=[0.01, 0.3, 3])
+    >>> round(float(choice.bandwidth), 1), choice.criterion.shape
+    (0.3, (3,))
     """
 
     bandwidth: Array
@@ -83,10 +92,12 @@ def select_bandwidth(
     candidates: Any = None,
     shape: str = "scalar",
 ) -> BandwidthChoice:
-    """A bandwidth for `LeaveOneOut`, `PlugIn` or `Corrected`.
+    """A bandwidth for `LeaveOneOut`, `PlugIn`, `Corrected` or a `CustomMethod`.
 
     Parameters
     ----------
+    x
+        The sample, as for `integrate`.
     rule
         ``"silverman"`` and ``"scott"`` are the rules of thumb, rescaled for the kernel.
         ``"theorem"`` is the spread times ``n ** (-1 / (beta + d))``, which balances the two terms
@@ -103,6 +114,10 @@ def select_bandwidth(
         ``"scalar"`` searches the grid alone. ``"axes"`` and ``"matrix"`` then descend by
         gradient, to one width an axis or to a full scale.
 
+    Returns
+    -------
+    A `BandwidthChoice`.
+
     Examples
     --------
     >>> import jax, jaxkint as jk
@@ -116,19 +131,23 @@ def select_bandwidth(
             f"rule must be in {_FORMULAS + _CRITERIA} and shape in {_SHAPES}; "
             f"got {rule!r} and {shape!r}."
         )
-    if not isinstance(method, DensityMethod):
-        raise TypeError("method must be LeaveOneOut, PlugIn or Corrected: Balanced finds its own.")
+    if not isinstance(method, DensityMethod | CustomMethod):
+        raise TypeError(
+            "method must be LeaveOneOut, PlugIn, Corrected or your own: Balanced finds its own."
+        )
     setup = read_setup(x, bounds, method, kernel, None)
     (n, d), design = setup.domain.sample.points.shape, setup.design
     unit = jnp.asarray(setup.domain.frame.unit, setup.domain.frame.dtype)
-    spread = _spread(design, kernel)
+    silverman = _silverman(design, kernel)
 
     def in_units(scale: Array, lead: int = 0) -> Array:
         scale = scale * (unit[:, None] if scale.ndim - lead == 2 else unit)
         return scale.reshape(scale.shape[:lead]) if d == 1 else scale
 
     if rule in _FORMULAS:
-        bandwidth = in_units(spread * _formula(rule, n, d, kernel, beta))
+        bandwidth = in_units(
+            silverman * (_formula(rule, n, d, kernel, beta) / silverman_factor(n, d))
+        )
         return BandwidthChoice(
             spoil_invalid(bandwidth, setup.domain.code), None, None, None, Status(setup.domain.code)
         )
@@ -137,7 +156,7 @@ def select_bandwidth(
         raise ValueError(
             f"{type(kernel).__name__} has jumps that a gradient cannot see: use shape='scalar'."
         )
-    grid = jnp.asarray(_GRID, unit.dtype)[:, None] * spread * silverman_factor(n, d)
+    grid = jnp.asarray(_GRID, unit.dtype)[:, None] * silverman
     if candidates is not None:
         given = as_numbers(candidates, "candidates")
         if (
@@ -169,10 +188,7 @@ def select_bandwidth(
     )
 
 
-@eqx.filter_jit
-def _spread(design: Design, kernel: Kernel) -> Array:
-    width = kernel.relative_width(design.points.shape[1]).astype(design.points.dtype)
-    return column_spread(design.points, design.present) * width
+_silverman = eqx.filter_jit(silverman_bandwidth)
 
 
 def _formula(rule: str, n: int, d: int, kernel: Kernel, beta: float | None) -> Any:
@@ -205,19 +221,18 @@ def _likelihood(design: Design, kernel: Kernel) -> Callable[[Array], Array]:
 def _simulation(
     design: Design, method: Method, kernel: Kernel, values: Array
 ) -> Callable[[Array], Array]:
-    """The log mean squared error over surrogates: mixtures of kernels, weighted like φ."""
-    points, (n, d) = design.points, design.points.shape
+    """The log mean squared error over smoothed copies of φ: mixtures of kernels."""
+    points, n = design.points, len(design.points)
     masses = Balanced().rule(design, Gaussian(), None, 0)[0].weights[:, None] * values
     masses = safe_divide(masses, jnp.abs(masses).sum(0))
-    distinct = find_distinct(points, design.present)
-    # Reweighting blocks at random makes surrogates whose errors do not cross zero together.
-    draws = 1 + 0.5 * np.random.default_rng(0).normal(size=(BLOCKS, _SURROGATE_DRAWS))
-    factors = jnp.asarray(draws, points.dtype)[distinct.blocks(distinct.index)]
+    # Reweighting blocks at random makes copies whose errors do not cross zero together.
+    draws = 1 + 0.5 * np.random.default_rng(0).normal(size=(BLOCKS, _COPIES_PER_WIDTH))
+    factors = jnp.asarray(draws, points.dtype)[random_blocks(design, design.present)]
     masses = (masses[:, :, None] * factors[:, None]).reshape(n, -1)
     smoother = Epanechnikov()
-    base = _spread(design, smoother) * silverman_factor(design.present.sum(dtype=points.dtype), d)
+    base = silverman_bandwidth(design, smoother)
 
-    def surrogates(width: float) -> tuple[Array, Array]:
+    def smoothed(width: float) -> tuple[Array, Array]:
         sides = (design.lower - points, design.upper - points)
         inside = box_moments(
             smoother, width * base, jnp.ones_like(points[:, 0]), *sides, separable=True
@@ -227,7 +242,7 @@ def _simulation(
         return kernel_operator(smoother, points, width * base)(heights), masses.sum(0)
 
     copies, integrals = (
-        jnp.concatenate(a, -1) for a in zip(*map(surrogates, _SURROGATE_WIDTHS), strict=True)
+        jnp.concatenate(a, -1) for a in zip(*map(smoothed, _COPY_WIDTHS), strict=True)
     )
 
     def criterion(scale: Array) -> Array:

@@ -51,6 +51,8 @@ def study(
         A JAX key, or an integer seed.
     problem
         From `catalogue`, or your own.
+    sizes, replicates
+        The numbers of points, and how many samples to draw of each.
     bandwidths
         Each is one h for all axes, or ``None`` for the one that the method chooses, whose
         coordinate is NaN. By default there is only that one.

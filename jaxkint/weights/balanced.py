@@ -42,6 +42,14 @@ class Balanced(Method):
     the rest remove its smoothing bias. Unless a bandwidth is given, each point gets its own.
     In a box that the sample fills, the weights are then made exact for polynomials, and a few
     may turn negative. In any finite domain that it spans, they sum to the volume.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> result = jk.integrate(np.exp(x), x, bounds=(0, 1), method=jk.Balanced())
+    >>> round(float(result.value), 4)
+    1.7183
     """
 
     def min_points(self, d: int) -> int:

@@ -1,6 +1,6 @@
 """What a method is: a way from a sample to a rule."""
 
-import abc
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -15,6 +15,8 @@ from jaxkint.results.rule import Rule
 
 # The share of the sum of |weight * value| that doubtful points may carry without a flag.
 TOLERATED_SHARE = 0.08
+#: The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.
+WIDER = math.sqrt(2)
 #: A few arrays, each with a column for every replicate.
 ENTRIES_PER_POINT = 64
 # A side is out of the sample's reach when the gap to it is this share of the sample's range.
@@ -28,12 +30,11 @@ def stops_short(extent: Sequence[Numbers], sides: Sequence[Numbers]) -> tuple[Nu
 
 
 class Method(eqx.Module):
-    """A way to weight the points of a sample."""
+    """A way to weight the points of a sample. To write your own, subclass `CustomMethod`."""
 
     #: Whether the kernel and the bandwidth matter to it.
     smooths: ClassVar[bool] = True
 
-    @abc.abstractmethod
     def rule(
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
     ) -> tuple[Rule, Array | None]:
@@ -41,6 +42,7 @@ class Method(eqx.Module):
 
         `scale` is ``None`` to choose the bandwidth. With no `blocks` only the weights count.
         """
+        raise NotImplementedError(f"{type(self).__name__} has a rule only once it is bound.")
 
     def bind(self, sample: Sample, frame: Frame) -> "Method":
         """This method, with whatever it needs of the points in the user's own units."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkint.inputs.design import BLOCKS, Design, block_by_group, find_distinct, kept_rows
+from jaxkint.inputs.design import BLOCKS, Design, block_by_group, kept_rows, random_blocks
 from jaxkint.inputs.integrand import map_over_points
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
@@ -22,7 +22,16 @@ _UNEVEN_SCORE = 5.0
 
 
 class MonteCarlo(Method):
-    """The mean of φ times the volume of the bounds, for points drawn uniformly within them."""
+    """The mean of φ times the volume of the bounds, for points drawn uniformly within them.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> result = jk.integrate(x, x, bounds=(0, 1), method=jk.MonteCarlo())
+    >>> bool(np.isclose(result.value, x.mean()))
+    True
+    """
 
     smooths: ClassVar[bool] = False
 
@@ -55,6 +64,15 @@ class ImportanceSampling(Method):
     ----------
     density
         A numpyro distribution, or anything with its ``log_prob``.
+
+    Examples
+    --------
+    >>> from numpyro.distributions import Normal
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.ImportanceSampling(Normal()))
+    >>> round(float(result.value), 1)
+    1.3
     """
 
     density: Any
@@ -70,11 +88,6 @@ class ImportanceSampling(Method):
 
     def min_points(self, d: int) -> int:
         return 2
-
-    def rule(
-        self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
-    ) -> tuple[Rule, None]:
-        raise TypeError("ImportanceSampling must first be bound to a sample.")
 
 
 class _KnownDensity(Method):
@@ -114,21 +127,19 @@ def log_density_at(density: Any, sample: Sample, *, of_sample: bool = False) -> 
 
 
 def _mean_rule(design: Design, used: Array, terms: Array, blocks: int) -> Rule:
-    block = block_by_group(design.groups, _blocks(design.points, used))
-    kept = (kept_rows(block, blocks) & used[:, None]).astype(terms.dtype)
+    kept = (kept_rows(_blocks(design, used), blocks) & used[:, None]).astype(terms.dtype)
     columns = terms[:, None] * safe_divide(kept, kept.sum(0))
     none = jnp.zeros((len(terms), 0), terms.dtype)
     return Rule(columns[:, 0], columns[:, 1:] - columns[:, :1], none, {}, jnp.zeros((), jnp.int32))
 
 
-def _blocks(points: Array, used: Array) -> Array:
+def _blocks(design: Design, used: Array) -> Array:
     """Runs of rows if these look like a Markov chain and not like a sorted table."""
-    n = used.sum()
+    points, n = design.points, used.sum()
     centred = jnp.where(used[:, None], points - jnp.mean(points, 0, where=used[:, None]), 0)
     correlation = jnp.sum(centred[1:] * centred[:-1], axis=0) / jnp.sum(centred**2, axis=0)
     steps = jnp.where((used[1:] & used[:-1])[:, None], jnp.diff(points, axis=0), 0)
     is_sorted = jnp.any(jnp.all(steps >= 0, axis=0) | jnp.all(steps <= 0, axis=0))
     is_chain = jnp.any(correlation * jnp.sqrt(n) > _SERIAL_SCORE) & ~is_sorted
     runs = (jnp.cumsum(used) - 1) * BLOCKS // jnp.maximum(n, 1)
-    distinct = find_distinct(points, used)
-    return jnp.where(is_chain, runs, distinct.blocks(distinct.index))
+    return jnp.where(is_chain, block_by_group(design.groups, runs), random_blocks(design, used))

@@ -1,7 +1,6 @@
 """The paper's estimator and its two relatives: each point weighted by 1 / (n * density)."""
 
 import abc
-import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -13,18 +12,16 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxkint.bandwidth.scale import to_kernel_frame, volume
-from jaxkint.bandwidth.silverman import column_spread, silverman_factor
-from jaxkint.inputs.design import Design, block_by_group, find_distinct, kept_rows
+from jaxkint.bandwidth.silverman import silverman_bandwidth
+from jaxkint.inputs.design import Design, kept_rows, random_blocks
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import is_traced, safe_divide
 from jaxkint.results.rule import Rule, jackknife_bias
 from jaxkint.results.status import Flag
 from jaxkint.sums.operator import kernel_operator, uses_grid
-from jaxkint.weights.base import TOLERATED_SHARE, Method
+from jaxkint.weights.base import TOLERATED_SHARE, WIDER, Method
 
-# The smoothing bias is probed at this multiple of the bandwidth, where it is twice as large.
-_WIDER = math.sqrt(2)
 # A negative denominator is flagged unless its term is below this share of the total.
 _NEGATIVE_SHARE = 1e-3
 # A point is at the sample's edge when its neighbours' centre is this many widths off.
@@ -128,7 +125,7 @@ class DensityMethod(Method):
             else float(n) ** 2 * (0.5 + self._sums_per_weight)
         )
 
-    def weights(self, near: Neighbourhoods, sums: Array, size: Array) -> Array:
+    def _weights(self, near: Neighbourhoods, sums: Array, size: Array) -> Array:
         """One column of weights for each column of `sums`, for a kernel of volume `size`."""
         density, factor = self._density(near, sums)
         weights = _over_tiny(factor * size / jnp.maximum(near.sizes, 1), density)
@@ -142,29 +139,24 @@ class DensityMethod(Method):
     ) -> tuple[Rule, Array]:
         points, present = design.points, design.present
         d, dtype = points.shape[1], points.dtype
-        if scale is None:
-            factor = silverman_factor(present.sum(dtype=dtype), d) * kernel.relative_width(d)
-            scale = column_spread(points, present) * factor.astype(dtype)
+        scale = silverman_bandwidth(design, kernel) if scale is None else scale
         z, widths = to_kernel_frame(scale, points)
         # The weights have a sum of their own, so a program that wants only them drops the rest.
         whole = Neighbourhoods(kernel, z, widths, present[:, None].astype(dtype), design.mesh)
         sums = whole.sums()
-        weights = jnp.where(design.inside[:, None], self.weights(whole, sums, volume(scale)), 0)
-        code = jnp.zeros((), jnp.int32)
+        weights = jnp.where(design.inside[:, None], self._weights(whole, sums, volume(scale)), 0)
         if not blocks:
-            return Rule(weights[:, 0], weights[:, :0], weights[:, :0], {}, code), scale
+            return Rule.without_errors(weights[:, 0]), scale
 
         z, widths, size = lax.stop_gradient((z, widths, volume(scale)))
-        distinct = find_distinct(points, present)
-        block = block_by_group(design.groups, distinct.blocks(distinct.index))
-        kept = (kept_rows(block, blocks) & present[:, None]).astype(dtype)
+        kept = (kept_rows(random_blocks(design, present), blocks) & present[:, None]).astype(dtype)
         near = Neighbourhoods(kernel, z, widths, kept, design.mesh)
-        columns = jnp.where(design.inside[:, None], self.weights(near, near.sums(), size), 0)
+        columns = jnp.where(design.inside[:, None], self._weights(near, near.sums(), size), 0)
 
         # One wider sum gives the smoothing bias, and the neighbours' centre.
-        wide = Neighbourhoods(kernel, z, _WIDER * widths, kept[:, :1], design.mesh)
+        wide = Neighbourhoods(kernel, z, WIDER * widths, kept[:, :1], design.mesh)
         moments = wide.sums(columns=wide.kept * jnp.concatenate([wide.kept, z], axis=1))
-        wider = self.weights(wide, moments[:, :1], size * _WIDER**d)
+        wider = self._weights(wide, moments[:, :1], size * WIDER**d)
         offset = (safe_divide(moments[:, 1:], moments[:, :1]) - z) / wide.widths
         edge = jnp.sum(offset**2, axis=1) * kernel.relative_width(d) ** 2 > _EDGE_SHIFT**2
 
@@ -174,8 +166,8 @@ class DensityMethod(Method):
         # Against a side where the density jumps, the bias grows like h and not like h².
         gaps = jnp.minimum(points - design.lower, design.upper - points)
         at_side = jnp.any(gaps < 2 * jnp.abs(scale if scale.ndim == 1 else jnp.diag(scale)), axis=1)
-        smoothing = jnp.where(at_side, smoothing / (_WIDER - 1), smoothing)
-        probes = [jackknife_bias(replicates), smoothing]
+        smoothing = jnp.where(at_side, smoothing / (WIDER - 1), smoothing)
+        probes = jnp.stack([jackknife_bias(replicates), smoothing], axis=1)
 
         lonely = sums[:, 0] < near.own
         flag_levels = {
@@ -185,7 +177,7 @@ class DensityMethod(Method):
             Flag.SPARSE: lonely / _SPARSE_SHARE,
             Flag.EDGE: (edge & ~at_side) / TOLERATED_SHARE,
         }
-        return Rule(weights[:, 0], replicates, jnp.stack(probes, axis=1), flag_levels, code), scale
+        return Rule(weights[:, 0], replicates, probes, flag_levels, jnp.zeros((), jnp.int32)), scale
 
 
 class LeaveOneOut(DensityMethod):
@@ -198,6 +190,14 @@ class LeaveOneOut(DensityMethod):
     ----------
     trim
         Drop the terms whose ``f_i`` is at or below this. By default none is dropped.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.LeaveOneOut(), bandwidth=0.1)
+    >>> round(float(result.value), 1)
+    1.3
     """
 
     def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, float]:
@@ -205,7 +205,21 @@ class LeaveOneOut(DensityMethod):
 
 
 class PlugIn(DensityMethod):
-    """`LeaveOneOut` with each point's own term kept: the ordinary kernel density estimate."""
+    """`LeaveOneOut` with each point's own term kept: the ordinary kernel density estimate.
+
+    Parameters
+    ----------
+    trim
+        As for `LeaveOneOut`.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.PlugIn(), bandwidth=0.1)
+    >>> round(float(result.value), 1)
+    1.3
+    """
 
     def _density(self, near: Neighbourhoods, sums: Array) -> tuple[Array, float]:
         return (sums + near.own) / jnp.maximum(near.sizes, 1), 1.0
@@ -216,6 +230,19 @@ class Corrected(DensityMethod):
 
     Here ``v_i = sum_{j != i} (K_h(X_i - X_j) - f_i)² / ((n - 1)(n - 2))``. The formula is
     attributed to Delyon and Portier (2016).
+
+    Parameters
+    ----------
+    trim
+        As for `LeaveOneOut`.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).normal(size=1000)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.Corrected(), bandwidth=0.1)
+    >>> round(float(result.value), 1)
+    1.3
     """
 
     _sums_per_weight: ClassVar[int] = 2

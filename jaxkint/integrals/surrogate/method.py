@@ -39,6 +39,14 @@ class Surrogate(Method):
     points
         The most points that the model is fitted to. The time grows with the cube of this. The
         weights use every point.
+
+    Examples
+    --------
+    >>> import numpy as np, jaxkint as jk
+    >>> x = np.random.default_rng(0).random(500)
+    >>> result = jk.integrate(np.exp(x), x, bounds=(0, 1), method=jk.Surrogate(points=256))
+    >>> round(float(result.value), 6)
+    1.718282
     """
 
     points: int = eqx.field(static=True, default=2048)
