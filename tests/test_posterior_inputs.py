@@ -301,3 +301,14 @@ def test_an_ensembles_rows_move_alone():
     walkers = np.log(np.random.default_rng(0).gamma(3, size=(300, 8, 2)))
     walkers[1::2, ::2] = walkers[:-1:2, ::2]
     assert read(walkers, log_gamma).run.chains == (300,) * 8
+
+
+def test_labelled_scores_are_matched_to_the_draws_by_label(rng):
+    x = rng.normal(size=(100, 3)) * [1, 2, 3]
+    draws = xr.DataArray(x, {"part": ["c", "a", "b"]}, ("draw", "part"))
+    scores = -draws / np.array([1, 4, 9])
+    options = {"log_weights": None, "axes": None, "bounds": None}
+    found = read_arrays(
+        draws, (draws * scores).sum("part") / 2, scores=scores.sortby("part"), **options
+    )
+    np.testing.assert_array_equal(found.scores, scores)

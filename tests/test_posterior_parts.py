@@ -21,7 +21,7 @@ from jaxkint.weights.calibration import calibrate
 @pytest.mark.parametrize("d", [1, 2, 11, 70])
 def test_a_layer_agrees_with_automatic_differentiation(d, rng, double):
     x = rng.normal(size=(d, 512)) + rng.normal(size=512)
-    layer = start_layer(x, None, np.float64(512), Rotation.PRINCIPAL)
+    layer = start_layer(x, None, Rotation.PRINCIPAL)
     size = 0.3 / np.sqrt(10 + d)
     warp = jax.tree.map(lambda a: a + size * rng.normal(size=a.shape), layer.warp)
     layer, x = layer._replace(warp=warp), x[:, :3]

@@ -85,3 +85,15 @@ def test_models_without_a_density_or_an_evidence(rng):
         jk.from_pymc(prior(discrete, 50), discrete)
     with pytest.raises(ValueError, match="'x' is not in the draws"):
         jk.from_pymc({"z": np.zeros(50)}, flat)
+
+
+def test_draws_that_were_sorted_by_label_are_read_in_the_models_order():
+    import xarray as xr
+
+    sites = ["north", "east", "south"]
+    with pm.Model(coords={"site": sites}) as model:
+        model.add_coord("unlabelled", length=2)
+        pm.Normal("level", np.array([0.0, 5, 10]), dims="site")
+    draws = pm.draw(model["level"], 100, random_seed=0)
+    data = xr.Dataset({"level": (("draw", "site"), draws)}, {"site": sites})
+    np.testing.assert_array_equal(read_pymc(data.sortby("site"), model).sites["level"], draws)

@@ -20,8 +20,7 @@ _REFERENCES = 4096
 _OPEN_WIDTH = 0.8
 _BOXED_WIDTH = 1.25
 # The most that the bandwidth grows per unit of distance, for each dimension.
-_OPEN_SLOPE = 0.025
-_BOXED_SLOPE = 0.04
+_SLOPE = 0.025
 # Between the widest and the narrowest kernel: an outlier's must not overflow float32.
 _MAX_VOLUME_RATIO = 1e16
 # A bound matters when the sample comes within this many of its own spreads of it.
@@ -72,8 +71,7 @@ def local_bandwidth(
     size = jnp.where(rounded, distinct.counts.sum(), distinct.size)
     width = (_OPEN_WIDTH + boxed * (_BOXED_WIDTH - _OPEN_WIDTH)) * silverman_factor(size, d)
     wanted = jnp.where(live, width * _local_spread(z_landmarks, z_references, counts), jnp.inf)
-    slope = d * (_OPEN_SLOPE + boxed * (_BOXED_SLOPE - _OPEN_SLOPE))
-    widths = _lower_envelope(z, z_landmarks, wanted, slope)
+    widths = _lower_envelope(z, z_landmarks, wanted, d * _SLOPE)
     # A kernel narrower than the rounding step would see the gaps in the lattice.
     widths = jnp.maximum(widths, jnp.max(step / axis_widths(scale)))
     factor = jnp.minimum(widths / widths.min(), _MAX_VOLUME_RATIO ** (1 / max(d, 2)))
@@ -93,7 +91,7 @@ def _local_spread(z: Array, references: Array, counts: Array) -> Array:
     return radius * ball_volume(d) ** (1 / d) / (math.sqrt(2 * math.pi) * share ** (1 / d))
 
 
-def _lower_envelope(z: Array, landmarks: Array, wanted: Array, slope: Array) -> Array:
+def _lower_envelope(z: Array, landmarks: Array, wanted: Array, slope: float) -> Array:
     """min over landmarks j of ``wanted[j] + slope * |z - landmark j|``, for each row."""
 
     def lower(best: Array, landmark: tuple[Array, Array]) -> tuple[Array, None]:

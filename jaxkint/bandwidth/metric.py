@@ -8,15 +8,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkint.bandwidth.silverman import column_spread
+from jaxkint.moments import robust_moments
 from jaxkint.numerics import matmul, squared_distances
 
 # Each step looks at this share of the closest pairs. The first run is the least noisy, and is
 # enough for a few clusters. The second stays inside a cluster even when there are many.
 _FIRST_RUN = (1 / 5,) * 10
 _SECOND_RUN = (1 / 128,) * 4 + (1 / 16,) * 4
-# From this step on the scale is roughly right and converges slowly, so each step counts twice.
-_FIRST_DOUBLE_STEP = 3
 _MIN_PAIRS_PER_ENTRY = 16
 # The second run is kept only if it packs this share of the pairs this many times tighter.
 _JUDGING_SHARE = 1 / 32
@@ -42,7 +40,7 @@ def rounding_step(points: Array, live: Array) -> tuple[Array, Array]:
 def neighbour_scale(points: Array, live: Array, step: Array, diagonal: Array) -> Array:
     """A lower triangular ``(d, d)`` scale, found from a few hundred distinct `points`."""
     d = points.shape[1]
-    start = jnp.diag(column_spread(points, live))
+    start = jnp.diag(robust_moments(points, live)[1])
     if d == 1:
         return start
     identity = jnp.eye(d, dtype=points.dtype)
@@ -50,8 +48,7 @@ def neighbour_scale(points: Array, live: Array, step: Array, diagonal: Array) ->
     pairs = live[:, None] & live & ~jnp.eye(len(points), dtype=bool)
     total = pairs.sum(dtype=points.dtype)
 
-    def refine(scale: Array, stage: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        share, doubled = stage
+    def refine(scale: Array, share: Array) -> tuple[Array, tuple[Array, Array]]:
         inverse = jnp.linalg.inv(scale)
         z = matmul(points, inverse.T)
         # Two rounded values that agree hide a difference with this covariance.
@@ -66,14 +63,12 @@ def neighbour_scale(points: Array, live: Array, step: Array, diagonal: Array) ->
         pull = jnp.stack([(links * (z[:, k, None] - z[:, k])).sum(1) for k in range(d)], axis=1)
         scatter = 2 * matmul(z.T, pull) + links.sum() * hidden
         scatter = jnp.where(diagonal, scatter * identity, scatter) * d / jnp.trace(scatter)
-        scatter = jnp.where(doubled, matmul(scatter, scatter.T), scatter)
         refined = matmul(scale, jnp.linalg.cholesky(scatter + ridge))
         log_volume = jnp.log(jnp.diag(scale)).sum() + d / 2 * log_judged
         return jnp.where(jnp.isfinite(refined).all(), refined, scale), (scale, log_volume)
 
     shares = jnp.array(_FIRST_RUN + _SECOND_RUN, points.dtype)
-    doubled = jnp.arange(len(shares)) >= _FIRST_DOUBLE_STEP
-    scales, log_volumes = lax.scan(refine, start, (shares, doubled))[1]
+    scales, log_volumes = lax.scan(refine, start, shares)[1]
     first = len(_FIRST_RUN)
     tighter = log_volumes[first] - log_volumes[-1] > math.log(_MIN_TIGHTENING)
     return jnp.where(tighter, scales[-1], scales[first])

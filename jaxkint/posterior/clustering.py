@@ -5,7 +5,7 @@ from scipy import special
 
 from jaxkint.numerics import scramble, thinning
 from jaxkint.posterior.cuts import cuts, projections
-from jaxkint.posterior.gaussian import can_fit_matrix, damped, standardise, whitener
+from jaxkint.posterior.gaussian import can_fit_matrix, centre_and_spread, damped, whitener
 from jaxkint.posterior.partition import Partition
 
 _MAX_MODES = 32
@@ -51,7 +51,7 @@ def _partition(clusters: list[np.ndarray]) -> Partition:
 def _normal(x: np.ndarray, dense: bool = True) -> tuple[np.ndarray, np.ndarray]:
     """The mean, and a whitening matrix that is diagonal if the points are few."""
     (d, n), x = x.shape, x.astype(float)
-    centre, scale = standardise(x, np.full(n, 1 / n))
+    centre, scale = centre_and_spread(x)
     if not (dense and can_fit_matrix(d, n)):
         return centre, np.diag(1 / scale[:, 0]) if dense else 1 / scale
     u = (x - centre) / scale

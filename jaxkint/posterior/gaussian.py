@@ -1,10 +1,10 @@
-"""Robust centres, spreads and normal laws for points ``(d, n)``."""
+"""Normal laws for points ``(d, n)``."""
 
 import numpy as np
 
 from jaxkint.linalg import cholesky, solve_lower
-from jaxkint.loops import iterate
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.moments import robust_moments
+from jaxkint.numerics import Numbers
 
 # Points this many standard deviations out count half, so that tails do not set the scale.
 _OUTLYING = 5.0
@@ -17,18 +17,10 @@ def can_fit_matrix(d: int, n: int) -> bool:
     return d <= min(_MAX_MATRIX, n // _POINTS_PER_DIMENSION)
 
 
-def standardise(x: Numbers, weights: Numbers) -> tuple[Numbers, Numbers]:
-    """A centre and a spread ``(d, 1)``: a normal law's own, and little moved by outliers."""
-    xp, weights = namespace(x, weights), weights[:, None].astype(x.dtype)
-    centre = x @ weights
-
-    def refine(_: Numbers, state: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
-        clipped = xp.clip((x - state[0]) / state[1], -_OUTLYING, _OUTLYING)
-        shift = clipped @ weights
-        spread = xp.sqrt((clipped - shift) ** 2 @ weights) + 1e-6
-        return state[0] + state[1] * shift, state[1] * spread
-
-    return iterate(5, refine, (centre, abs(x - centre) @ weights + 1e-15))
+def centre_and_spread(x: Numbers) -> tuple[Numbers, Numbers]:
+    """Both ``(d, 1)``. The spread is positive even for a chain that never moved."""
+    centre, spread = robust_moments(x.T)
+    return centre[:, None], spread[:, None] + 1e-15
 
 
 def damped(weights: Numbers, u: Numbers) -> Numbers:

@@ -10,7 +10,7 @@ from jaxkint.loops import each, in_chunks, take
 from jaxkint.numerics import Numbers, namespace, thinning
 from jaxkint.posterior.bridge import Bridge, bridge
 from jaxkint.posterior.chains import Layout, effective_size, z_scores
-from jaxkint.posterior.gaussian import standardise
+from jaxkint.posterior.gaussian import centre_and_spread
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.reciprocal import UNSEEN, reciprocal, seen
 from jaxkint.posterior.stein import halves
@@ -171,7 +171,7 @@ def locate(index: Numbers, layout: Layout, points: Numbers, values: Numbers) -> 
     xp = namespace(points)
     some = layout.rows[thinning(len(layout.rows), _MANY_ROWS)]
     first = points[some[0]].astype(float)[:, None]
-    centre, scale = standardise(points[some].T - first, xp.full(len(some), 1 / len(some)))
+    centre, scale = centre_and_spread(points[some].T - first)
     return ModeDensity(index, first + centre, scale, xp.median(values[some]).astype(float))
 
 

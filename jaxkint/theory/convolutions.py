@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkint.bandwidth.scale import as_matrix
-from jaxkint.bandwidth.silverman import column_spread
 from jaxkint.batching import side_by_side
 from jaxkint.integrals.targets import Box
 from jaxkint.kernels import Kernel, ProductKernel
+from jaxkint.moments import robust_moments
 from jaxkint.numerics import Numbers, matmul
 from jaxkint.results.rule import weighted_sum
 from jaxkint.theory.piecewise import (
@@ -115,7 +115,7 @@ def _grids(
     """One grid over φ's support, and one a kernel wider for the density."""
     points, scale = lax.stop_gradient((points, scale))
     centre = jnp.median(points, axis=0)
-    spread = _EVEN_SPREADS * column_spread(points, jnp.ones(len(points), bool))
+    spread = _EVEN_SPREADS * robust_moments(points)[1]
     far = extent * jnp.maximum(jnp.abs(points - centre).max(0), _EVEN_SPREADS * spread)
     lower = jnp.maximum(support[0], density_support[0])
     upper = jnp.minimum(support[1], density_support[1])

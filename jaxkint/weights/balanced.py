@@ -30,8 +30,6 @@ _ALONE_SHARE = 0.5
 _ROUGH_PASSES = 4
 # Below this there are too few points for the blocks of the error bar.
 _MIN_POINTS = 16
-# This power of a coordinate picks out the outer few hundredths of a box.
-_SIDE_POWER = 32
 
 
 class Balanced(Method):
@@ -112,11 +110,6 @@ class Balanced(Method):
         variance = found.variance[nodes.index] * nodes.share
         if design.bounded and design.region is None:
             columns, missed, filled = _polish_in_box(design, points, columns, variance)
-            # What polynomials still miss lies against the sides.
-            lowest, highest = points.min(0), points.max(0)
-            outwards = jnp.abs((2 * points - lowest - highest) / (highest - lowest)).max(1)
-            variance *= jnp.where(filled, outwards**_SIDE_POWER, 1)
-
         weights, replicates, since_early = columns[:, 0], columns[:, 1:-1], columns[:, -1]
         edge = (found.shift > _EDGE_SHIFT**2)[nodes.index] & ~filled
         alone = (found.own_share > _ALONE_SHARE)[nodes.index] & ~filled

@@ -4,7 +4,7 @@ Kernel balance converges slowly against a side, and polynomials are at their bes
 """
 
 import functools
-import heapq
+import itertools
 import math
 from collections.abc import Callable
 
@@ -22,8 +22,6 @@ _POINTS_PER_TERM = 6
 # The cost is n * terms², so a huge sample gets fewer terms.
 _MAX_GRAM_WORK = 1e10
 _ROWS_PER_CHUNK = 16384
-# Degrees are measured in this norm, which favours mixed terms over pure powers a little.
-_DEGREE_NORM = 1.5
 # The correction may add this share to the sum of squared weights, which is what noise costs.
 # To the replicates it may add as much as they hold: more means that the fit is unstable.
 _NOISE_BUDGET = 0.15
@@ -40,17 +38,10 @@ _RIDGE_ROUNDINGS = 64
 
 @functools.cache
 def exponents_by_degree(d: int, count: int) -> np.ndarray:
-    """The `count` exponent vectors of lowest degree, less any degree that would be incomplete."""
-    found: list[tuple[float, tuple[int, ...]]] = []
-    queue, seen = [(0.0, (0,) * d)], set()
-    while len(found) <= count:
-        found.append(heapq.heappop(queue))
-        for k in range(d):
-            raised = tuple(e + (axis == k) for axis, e in enumerate(found[-1][1]))
-            if raised not in seen:
-                seen.add(raised)
-                heapq.heappush(queue, (round(sum(e**_DEGREE_NORM for e in raised), 9), raised))
-    return np.array([e for size, e in found if size < found[-1][0] and max(e) <= _MAX_DEGREE])
+    """Every exponent vector, up to the highest total degree at which there are at most `count`."""
+    degrees = [k for k in range(_MAX_DEGREE + 1) if math.comb(d + k, k) <= count]
+    terms = (itertools.combinations_with_replacement(range(d), k) for k in degrees)
+    return np.array([np.bincount(axes, minlength=d) for axes in itertools.chain(*terms)])
 
 
 def legendre_terms(t: Array, exponents: np.ndarray) -> Array:
@@ -94,7 +85,7 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     n, d = t.shape
     affordable = min(_MAX_TERMS, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
     exponents = exponents_by_degree(d, max(affordable, d + 1))
-    degree = np.linalg.norm(exponents, _DEGREE_NORM, axis=1).astype(t.dtype)
+    degree = exponents.sum(1).astype(t.dtype)
     freedom = freedom / freedom.sum()
 
     def moments(t: Array, columns: Array, freedom: Array) -> Array:

@@ -1,7 +1,7 @@
 """Draws in xarray's containers, as ArviZ of any version holds them. ArviZ is never imported."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,10 +21,13 @@ def is_labelled(data: Any) -> bool:
     return not hasattr(data, "columns") and (hasattr(data, "dims") or hasattr(data, "groups"))
 
 
-def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
+def read_labelled(
+    data: Any, coords: Mapping[Any, Any] | None = None
+) -> tuple[Any, Run, Callable[[Any, str], Any]]:
     """The draws with one row each, their run, and what reads other labelled data to match.
 
-    The draws are an array for a DataArray, and otherwise a dict of arrays.
+    The draws are an array for a DataArray, and otherwise a dict of arrays. Their axes follow any
+    `coords` that a model has for them.
     """
     statistics: Any = None
     if hasattr(data, "groups") and hasattr(data, "posterior"):
@@ -37,7 +40,7 @@ def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
         )
     if data.attrs.get(WEIGHTED_KEY) and statistics is None:
         raise ValueError("These draws have weights, in another group. Pass the whole tree.")
-    data = _by_chain(data)
+    data = _in_order(_by_chain(data), coords or {})
     # Chains of unequal length are padded with rows that are NaN throughout.
     arrays = [a for a in _variables(data).values() if a.size]
     real = ~np.all([a.isnull().values.reshape(*a.shape[:2], -1).all(2) for a in arrays], axis=0)
@@ -50,6 +53,7 @@ def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
             )
         except KeyError as error:
             raise ValueError(f"{what} lacks some of the chains or draws.") from error
+        other = _in_order(other, data.coords)
         found = {name: array.values[real] for name, array in _variables(other).items()}
         return found if hasattr(other, "data_vars") else found[None]
 
@@ -67,6 +71,15 @@ def read_labelled(data: Any) -> tuple[Any, Run, Callable[[Any, str], Any]]:
     )
     run = dataclasses.replace(run, labelled=labelled)
     return rows(data, "draws"), run, rows
+
+
+def _in_order(data: Any, coords: Mapping[Any, Any]) -> Any:
+    """Each axis of `data` that has the same labels as one of `coords` takes that one's order."""
+    for dim, wanted in coords.items():
+        own, wanted = data.indexes.get(dim), np.ravel(wanted)
+        if own is not None and own.is_unique and len(own) == len(wanted) and own.isin(wanted).all():
+            data = data.sel({dim: wanted})
+    return data
 
 
 def _labels(values: np.ndarray) -> list:

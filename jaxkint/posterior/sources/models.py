@@ -133,10 +133,10 @@ class Model(abc.ABC):
         return {n: a.reshape(s) for (n, s), a in zip(self.latent.items(), parts, strict=True)}
 
 
-def read_saved(samples: Any) -> tuple[Sites, Run]:
-    """The draws by site, and what was recorded of their run."""
+def read_saved(samples: Any, coords: Mapping | None = None) -> tuple[Sites, Run]:
+    """The draws by site, and what was recorded of their run. `coords` are the model's own."""
     if is_labelled(samples) and not hasattr(samples, "dtype"):
-        return read_labelled(samples)[:2]
+        return read_labelled(samples, coords)[:2]
     if isinstance(samples, Mapping):
         return dict(samples), Run()
     if isinstance(samples, list | tuple) and {isinstance(c, Mapping) for c in samples} == {True}:

@@ -29,7 +29,7 @@ def read_pymc(idata: Any, model: Any) -> Draws:
         raise TypeError(
             "from_pymc needs the PyMC model: pass it as model, or call this inside `with model:`."
         )
-    sites, run = read_saved(idata)
+    sites, run = read_saved(idata, model.coords)
     with _own_settings():
         translated = PymcModel(model, sites)
         free, outside, edge = translated.free_draws()

@@ -17,7 +17,7 @@ from jaxkint.posterior.transport.start import Rotation, start_layer
 from jaxkint.posterior.transport.train import ScoredDraws, train
 
 # Each is tried briefly for the first layer, and the best is trained in full.
-_FIRST = (Rotation.AXES, Rotation.GIVEN, Rotation.INDEPENDENT)
+_FIRST = (Rotation.AXES, Rotation.INDEPENDENT)
 _LATER = (Rotation.PRINCIPAL, Rotation.AXES, Rotation.PRINCIPAL)
 _STEPS, _MIN_STEPS, _TRIAL_SHARE = 1500, 200, 0.2
 # Steps x dimensions in one layer, past which more steps were seen to gain little.
@@ -93,17 +93,17 @@ def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: fl
 
     def start(data: tuple[ScoredDraws, ScoredDraws], rotation: Numbers) -> _Candidate:
         rows, held_out = data
-        return _judge(start_layer(rows.points, rows.scores, count, rotation), held_out)
+        return _judge(start_layer(rows.points, rows.scores, rotation), held_out)
 
     def improve(
         trial: _Candidate, data: tuple[ScoredDraws, ScoredDraws], steps: Numbers
     ) -> _Candidate:
-        (affine, base, warp), (rows, held_out) = trial.layer, data
+        (affine, warp), (rows, held_out) = trial.layer, data
         scores = None if rows.scores is None else affine.push(rows.scores)
         turned = ScoredDraws(affine.forward(rows.points), rows.log_density, scores)
         rate = xp.minimum(_RATE_PER_MISFIT * trial.misfit / math.sqrt(d), 1).astype(np.float32)
-        warp = train(warp, base, turned, count.astype(np.float32), steps.astype(np.int32), rate)
-        return _better(trial, _judge(Layer(affine, base, warp), held_out))
+        warp = train(warp, turned, count.astype(np.float32), steps.astype(np.int32), rate)
+        return _better(trial, _judge(Layer(affine, warp), held_out))
 
     def one_round(k: Numbers, state: _Growth) -> _Growth:
         is_trial, is_later = xp.less(k, len(first)), xp.greater(k, len(first))

@@ -11,9 +11,8 @@ import numpy as np
 from jaxkint.linalg import solve
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.transport.conditional import Conditional, Step
-from jaxkint.posterior.transport.margins import Image, Spline, bend, unbend
+from jaxkint.posterior.transport.margins import KNOTS, Image, Spline, bend, unbend
 
-KNOTS = 33
 # The radial bend is singular at the centre, which holds no mass to speak of from here on.
 MIN_RADIAL_DIMENSION = 4
 
@@ -54,17 +53,17 @@ class Warp(NamedTuple):
 
     #: The strict triangles of two factors of a matrix of determinant one; ``None`` if it is large.
     mixing: Numbers | None
-    #: The margins' log slopes, in a cosine basis, over those at the start of training.
+    #: The margins' log slopes, in a cosine basis.
     log_slopes: Numbers
     conditional: Conditional
     tails: Numbers  # (2, d, 1)
     #: For the log radius: a bend, a log scale and a shift.
     radial: Numbers | None
 
-    def forward(self, base: Spline, u: Numbers) -> "Pass":
+    def forward(self, u: Numbers) -> "Pass":
         """At `u`, of shape ``(d, n)``."""
         xp, d, mixing = namespace(self, u), len(u), self._mixing()
-        margin = self._spline(base).forward(u if mixing is None else mixing @ u)
+        margin = self._spline().forward(u if mixing is None else mixing @ u)
         step = self.conditional.forward(margin.value)
         tail = bend(self.tails, step.shifted * step.scale)
         z, radial = tail.value, None
@@ -78,14 +77,14 @@ class Warp(NamedTuple):
             log_determinant = log_determinant + d * stretch + xp.log(radial.slope)
         return Pass(z, log_determinant, mixing, margin, step, tail, radial)
 
-    def inverse(self, base: Spline, z: Numbers) -> Numbers:
+    def inverse(self, z: Numbers) -> Numbers:
         """The `u` whose image is `z`."""
         xp, mixing = namespace(self, z), self._mixing()
         if self.radial is not None:
             bent = _log_radius(z)
             radius = unbend(self.radial[:2], (bent - self.radial[3]) * xp.exp(-self.radial[2]))
             z = z * xp.exp((radius - bent) / math.sqrt(2 * len(z)))
-        u = self._spline(base).inverse(self.conditional.inverse(unbend(self.tails, z)))
+        u = self._spline().inverse(self.conditional.inverse(unbend(self.tails, z)))
         return u if mixing is None else solve(mixing, u)
 
     def _mixing(self) -> Numbers | None:
@@ -95,12 +94,14 @@ class Warp(NamedTuple):
         lower = np.tri(len(eye), k=-1, dtype=np.float32)
         return (eye + self.mixing * lower) @ (eye + self.mixing * lower.T)
 
-    def _spline(self, base: Spline) -> Spline:
+    def _spline(self) -> Spline:
         # Shrunk with frequency, so that steps of one size change the scores by about as much.
-        frequency = np.arange(KNOTS)[:, None]
-        waves = np.cos(np.pi * frequency * (np.arange(KNOTS) + 0.5) / KNOTS) / (1 + frequency / 2)
-        change = namespace(self).exp(self.log_slopes @ waves.astype(np.float32))
-        return Spline(base.knots, base.slopes * change)
+        frequency, places = (
+            np.arange(len(KNOTS))[:, None],
+            (np.arange(len(KNOTS)) + 0.5) / len(KNOTS),
+        )
+        waves = np.cos(np.pi * frequency * places) / (1 + frequency / 2)
+        return Spline(namespace(self).exp(self.log_slopes @ waves.astype(np.float32)))
 
 
 class Pass(NamedTuple):
@@ -140,20 +141,19 @@ class Pass(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """The fixed parts, and the trained one."""
+    """The fixed part, and the trained one."""
 
     affine: Affine
-    base: Spline
     warp: Warp
 
     def forward(self, x: Numbers) -> Pass:
         """At `x`. The result's `pull` and `push` stop short of `affine`."""
-        found = self.warp.forward(self.base, self.affine.forward(x))
+        found = self.warp.forward(self.affine.forward(x))
         return found._replace(log_determinant=found.log_determinant + self.affine.log_determinant)
 
     def inverse(self, z: Numbers) -> Numbers:
         """The `x` whose image is `z`."""
-        return self.affine.inverse(self.warp.inverse(self.base, z))
+        return self.affine.inverse(self.warp.inverse(z))
 
 
 def _squared_radius(z: Numbers) -> Numbers:

@@ -8,6 +8,8 @@ from jaxkint.numerics import Numbers, namespace
 
 # Beyond this angle a bend is flat, which keeps its exponentials finite in float32.
 _MAX_ANGLE = 20.0
+#: In standard deviations: 0.23 apart in the middle, and wider out to six.
+KNOTS = 2 * np.sinh(np.linspace(-1.8, 1.8, 33, dtype=np.float32))
 
 
 class Image(NamedTuple):
@@ -51,17 +53,16 @@ def unbend(shape: Numbers, y: Numbers) -> Numbers:
 
 
 class Spline(NamedTuple):
-    """For each coordinate, the map whose slope is linear between knots and constant past them.
+    """For each coordinate, the map whose slope is linear between `KNOTS` and constant past them.
 
-    Both fields are ``(d, k)``. The middle knot is sent to zero.
+    The slopes are ``(d, knots)``. Zero is sent to zero.
     """
 
-    knots: Numbers
     slopes: Numbers
 
     def forward(self, u: Numbers) -> Image:
         """At `u`, of shape ``(d, n)``."""
-        knot, height, slope, curvature = self._pieces(self.knots, u)
+        knot, height, slope, curvature = self._pieces(KNOTS, u)
         step = u - knot
         local = slope + curvature * step
         return Image(height + step * (slope + local) / 2, local, curvature / local)
@@ -75,17 +76,17 @@ class Spline(NamedTuple):
         return knot + 2 * rise / (slope + local)
 
     def _heights(self) -> Numbers:
-        k = self.knots.shape[1]
-        runs = self.knots[:, 1:] - self.knots[:, :-1]
+        k = len(KNOTS)
         below = np.triu(np.ones((k - 1, k), np.float32), 1)
-        rises = runs * (self.slopes[:, 1:] + self.slopes[:, :-1]) / 2
+        rises = np.diff(KNOTS) * (self.slopes[:, 1:] + self.slopes[:, :-1]) / 2
         return rises @ (below - below[:, k // 2, None])
 
     def _pieces(self, edges: Numbers, at: Numbers) -> Numbers:
         """The left knot of the piece that holds each entry, and its height, slope and curvature."""
-        xp, (d, k) = namespace(self, at), edges.shape
-        curvatures = xp.pad(xp.diff(self.slopes) / xp.diff(self.knots), ((0, 0), (0, 1)))
-        table = xp.stack([self.knots, self._heights(), self.slopes, curvatures], axis=-1)
+        xp, (d, k) = namespace(self, at), self.slopes.shape
+        curvatures = xp.pad(xp.diff(self.slopes) / np.diff(KNOTS), ((0, 0), (0, 1)))
+        knots = xp.broadcast_to(KNOTS, (d, k))
+        table = xp.stack([knots, self._heights(), self.slopes, curvatures], axis=-1)
         passed = xp.sum(at[:, None] > edges[..., None], axis=1, dtype=np.int8)
         rows = xp.maximum(passed - 1, 0) + k * np.arange(d, dtype=np.int32)[:, None]
         found = xp.take(table.reshape(-1, 4), rows, axis=0, mode="clip")

@@ -1,22 +1,19 @@
-"""Where the training of a layer starts: its rotation, its margins and its linear part."""
+"""Where the training of a layer starts: its rotation and its linear part."""
 
 import enum
 
 import jax
 import numpy as np
-from scipy import special
 
 from jaxkint.linalg import cholesky, eigenvectors, nearest_rotation, solve_lower
 from jaxkint.loops import choose, iterate, switch
 from jaxkint.numerics import Numbers, namespace
-from jaxkint.posterior.gaussian import can_fit_matrix, damped, standardise, whitener
+from jaxkint.posterior.gaussian import can_fit_matrix, centre_and_spread, damped, whitener
 from jaxkint.posterior.transport.conditional import MAX_DENSE, Conditional
-from jaxkint.posterior.transport.layer import KNOTS, MIN_RADIAL_DIMENSION, Affine, Layer, Warp
-from jaxkint.posterior.transport.margins import Spline
+from jaxkint.posterior.transport.layer import MIN_RADIAL_DIMENSION, Affine, Layer, Warp
+from jaxkint.posterior.transport.margins import KNOTS
 
 _ICA_STEPS, _ICA_DAMPING = 60, 0.05
-# A margin has several humps if its density dips by this many standard errors between them.
-_DIP = 5.0
 # The coordinates whose sizes are compared with each candidate for a leader.
 _MAX_FOLLOWERS = 256
 
@@ -24,46 +21,37 @@ _MAX_FOLLOWERS = 256
 class Rotation(enum.IntEnum):
     """The coordinates that a layer works in."""
 
-    #: The given ones as they come, which in a model is parents first.
-    GIVEN = 0
     #: The given ones, with those that shape the others' law first.
-    AXES = 1
+    AXES = 0
     #: The eigenvectors of the squared gap between the scores and a normal law's.
-    PRINCIPAL = 2
+    PRINCIPAL = 1
     #: Independent components.
-    INDEPENDENT = 3
+    INDEPENDENT = 2
 
 
-def start_layer(x: Numbers, scores: Numbers | None, count: Numbers, rotation: Numbers) -> Layer:
-    """An untrained layer for the points `x`, which are worth `count` independent ones."""
+def start_layer(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Layer:
+    """An untrained layer for the points `x`."""
     xp, (d, n) = namespace(x), x.shape
     wide = float if xp is np else x.dtype
     x, scores = jax.tree.map(lambda a: a.astype(wide), (x, scores))
     affine = _affine(x, scores, rotation)
-    u = affine.forward(x)
-    base, humped = _margins(u, count)
     regression, offsets = None, np.zeros((2, d, 1))
     if d <= MAX_DENSE:
-        v = base.forward(u).value
-        weights = damped(xp.full(n, 1 / n, wide), v)
-        # Margins that start far from the identity leave the scores too rough to regress on.
-        mean, whiten = _gaussian(v, None, weights)
-        if scores is not None:
-            by_scores = _gaussian(v, affine.push(scores), weights)
-            mean, whiten = choose(humped.any(), (mean, whiten), by_scores)
+        u, g = affine.forward(x), None if scores is None else affine.push(scores)
+        mean, whiten = _gaussian(u, g, damped(xp.full(n, 1 / n, wide), u))
         diagonal = xp.diag(whiten)[:, None]
         regression = whiten / diagonal
         offsets = xp.stack([-regression @ mean, xp.log(diagonal)])
     warp = Warp(
         np.zeros((d, d)) if 1 < d <= MAX_DENSE else None,
-        np.zeros((d, KNOTS)),
+        np.zeros((d, len(KNOTS))),
         Conditional.linear(regression, offsets),
         np.zeros((2, d, 1)),
         np.zeros(4) if d >= MIN_RADIAL_DIMENSION else None,
     )
     return jax.tree.map(
         lambda a: xp.asarray(a, np.float32 if a.dtype.kind == "f" else np.int32),
-        Layer(affine, base, warp),
+        Layer(affine, warp),
     )
 
 
@@ -91,11 +79,10 @@ def _gaussian(u: Numbers, g: Numbers | None, weights: Numbers) -> tuple[Numbers,
 def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     xp, (d, n) = namespace(x), x.shape
     equal = xp.full(n, 1 / n, x.dtype)
-    centre, scale = standardise(x, equal)
+    centre, scale = centre_and_spread(x)
     u, g = (x - centre) / scale, None if scores is None else scores * scale
     weights, log_determinant = damped(equal, u), -xp.log(scale).sum()
     order = xp.argsort(-leadership(u, g, weights))
-    order = xp.where(rotation == Rotation.GIVEN, np.arange(d), order)
     if d == 1 or not can_fit_matrix(d, n):
         return Affine(order, centre, scale, None, None, log_determinant)
 
@@ -103,7 +90,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     mean, whiten = _gaussian(u, g, weights)
     colour, z = solve_lower(whiten, eye), whiten @ (u - mean)
     turns = [lambda: eye, lambda: _principal(z, None if g is None else colour.T @ g)]
-    turn = switch(rotation, [lambda: eye, *turns] + [lambda: _independent(z)] * (d <= MAX_DENSE))
+    turn = switch(rotation, turns + [lambda: _independent(z)] * (d <= MAX_DENSE))
     turned = Affine(
         order,
         centre + mean[order.argsort()] * scale,
@@ -114,7 +101,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     )
     # Small layers learn their own linear part, after the margins. Without scores, the noise in
     # a large whitening matrix may be more than it removes.
-    bare = (rotation <= Rotation.AXES) & (d <= MAX_DENSE or g is None)
+    bare = (rotation == Rotation.AXES) & (d <= MAX_DENSE or g is None)
     return choose(bare, Affine(order, centre, scale, eye, eye, log_determinant), turned)
 
 
@@ -148,24 +135,3 @@ def _independent(z: Numbers) -> Numbers:
         return nearest_rotation(xp.sqrt(1 + y * y) @ z.T / z.shape[1] + _ICA_DAMPING * turn)
 
     return iterate(_ICA_STEPS, step, xp.eye(len(z), dtype=z.dtype))
-
-
-def _margins(u: Numbers, count: Numbers) -> tuple[Spline, Numbers]:
-    """The identity; but for coordinates with several humps, the map that makes them normal.
-
-    Scores say nothing of the humps' masses, so training alone would not find them.
-    """
-    xp, normal = namespace(u), np.linspace(-3, 3, KNOTS)
-    levels = special.ndtr(normal)
-    quantiles = xp.sort(u, axis=1)[:, (levels * u.shape[1]).astype(int)] + 1e-3 * normal
-    runs = xp.diff(quantiles)
-    log_density, scatter = xp.log(np.diff(levels) / runs), _DIP / xp.sqrt(count * np.diff(levels))
-    # The second term allows for the skewed law of the gap between a few draws.
-    noise = scatter / 2 + scatter**2 / 5
-    low, before = (log_density - noise)[:, None], np.tri(KNOTS - 1, dtype=bool)
-    left, right = (xp.where(side, low, -np.inf).max(2) for side in (before, before.T))
-    humped = (xp.minimum(left, right) > log_density + noise).any(1, keepdims=True)
-    runs = xp.pad(runs, ((0, 0), (1, 1)), "edge")
-    slopes = 2 * (normal[1] - normal[0]) / (runs[:, 1:] + runs[:, :-1])
-    knots = xp.where(humped, quantiles, 2 * np.sinh(0.6 * normal))
-    return Spline(knots, xp.where(humped, slopes, 1)), humped

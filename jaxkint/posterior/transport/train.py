@@ -13,7 +13,6 @@ from jaxkint.loops import compiled
 from jaxkint.numerics import Numbers
 from jaxkint.posterior.transport.conditional import Conditional
 from jaxkint.posterior.transport.layer import Warp, normal_log_density
-from jaxkint.posterior.transport.margins import Spline
 
 _BATCH = 64
 _RATE, _WARM_UP = 0.05, 0.08
@@ -37,13 +36,13 @@ def _size(residuals: Array) -> Array:
     return jnp.sqrt(residuals**2 + _ROUNDING**2).mean(-1)
 
 
-def _loss(warp: Warp, base: Spline, rows: ScoredDraws) -> tuple[Array, Array]:
+def _loss(warp: Warp, rows: ScoredDraws) -> tuple[Array, Array]:
     """Minus the log likelihood of a draw, of its density value, and of each of its scores.
 
     The last two have Laplace errors of unknown size, so whatever is fitted best counts most. The
     second result is the noise that one draw puts into the gradient.
     """
-    found = warp.forward(base, rows.points)
+    found = warp.forward(rows.points)
     ratio = rows.log_density - normal_log_density(found.z) - found.log_determinant
     size = _size(ratio - ratio.mean())
     loss, information = ratio.mean() + jnp.log(size), 1 + size**-2
@@ -69,9 +68,7 @@ def _per_parameter(warp: Warp, mixing: float, slopes: float, shifts: float, rest
 
 
 @compiled
-def train(
-    warp: Warp, base: Spline, rows: ScoredDraws, count: Array, steps: Array, rate: Array
-) -> Warp:
+def train(warp: Warp, rows: ScoredDraws, count: Array, steps: Array, rate: Array) -> Warp:
     """Adam on small batches of the shuffled `rows`, which are worth `count` independent ones."""
     import optax
 
@@ -85,7 +82,7 @@ def train(
         flat, moments = state
         first = t * (_BATCH + 3) % (n - _BATCH + 1)
         batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, _BATCH, -1), rows)
-        gradient, noise = jax.grad(lambda a: _loss(unravel(a), base, batch), has_aux=True)(flat)
+        gradient, noise = jax.grad(lambda a: _loss(unravel(a), batch), has_aux=True)(flat)
         gradient += noise * penalty * jnp.sign(flat)
         # A batch with a far outlier counts no more than any other, or not at all if it overflows.
         gradient = jnp.nan_to_num(gradient / jnp.linalg.norm(gradient))
