@@ -195,7 +195,7 @@ class LeaveOneOut(DensityMethod):
     --------
     >>> import numpy as np, jaxkint as jk
     >>> x = np.random.default_rng(0).normal(size=1000)
-    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.LeaveOneOut(), bandwidth=0.1)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.LeaveOneOut(), bandwidth=0.2)
     >>> round(float(result.value), 1)
     1.3
     """
@@ -216,7 +216,7 @@ class PlugIn(DensityMethod):
     --------
     >>> import numpy as np, jaxkint as jk
     >>> x = np.random.default_rng(0).normal(size=1000)
-    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.PlugIn(), bandwidth=0.1)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.PlugIn(), bandwidth=0.2)
     >>> round(float(result.value), 1)
     1.3
     """
@@ -240,7 +240,7 @@ class Corrected(DensityMethod):
     --------
     >>> import numpy as np, jaxkint as jk
     >>> x = np.random.default_rng(0).normal(size=1000)
-    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.Corrected(), bandwidth=0.1)
+    >>> result = jk.integrate(np.exp(-2 * x**2), x, method=jk.Corrected(), bandwidth=0.2)
     >>> round(float(result.value), 1)
     1.3
     """
