@@ -17,7 +17,7 @@ from jaxkint.posterior.transport.start import Rotation, start_layer
 from jaxkint.posterior.transport.train import ScoredDraws, train
 
 # Each is tried briefly for the first layer, and the best is trained in full.
-_FIRST = (Rotation.AXES, Rotation.INDEPENDENT)
+_FIRST = (Rotation.AXES, Rotation.GIVEN, Rotation.INDEPENDENT)
 _LATER = (Rotation.PRINCIPAL, Rotation.AXES, Rotation.PRINCIPAL)
 _STEPS, _MIN_STEPS, _TRIAL_SHARE = 1500, 200, 0.2
 # Steps x dimensions in one layer, past which more steps were seen to gain little.

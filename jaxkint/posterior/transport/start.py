@@ -21,12 +21,14 @@ _MAX_FOLLOWERS = 256
 class Rotation(enum.IntEnum):
     """The coordinates that a layer works in."""
 
+    #: The given ones as they come, which in a model is parents first.
+    GIVEN = 0
     #: The given ones, with those that shape the others' law first.
-    AXES = 0
+    AXES = 1
     #: The eigenvectors of the squared gap between the scores and a normal law's.
-    PRINCIPAL = 1
+    PRINCIPAL = 2
     #: Independent components.
-    INDEPENDENT = 2
+    INDEPENDENT = 3
 
 
 def start_layer(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Layer:
@@ -83,6 +85,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     u, g = (x - centre) / scale, None if scores is None else scores * scale
     weights, log_determinant = damped(equal, u), -xp.log(scale).sum()
     order = xp.argsort(-leadership(u, g, weights))
+    order = xp.where(rotation == Rotation.GIVEN, np.arange(d), order)
     if d == 1 or not can_fit_matrix(d, n):
         return Affine(order, centre, scale, None, None, log_determinant)
 
@@ -90,7 +93,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     mean, whiten = _gaussian(u, g, weights)
     colour, z = solve_lower(whiten, eye), whiten @ (u - mean)
     turns = [lambda: eye, lambda: _principal(z, None if g is None else colour.T @ g)]
-    turn = switch(rotation, turns + [lambda: _independent(z)] * (d <= MAX_DENSE))
+    turn = switch(rotation, [lambda: eye, *turns] + [lambda: _independent(z)] * (d <= MAX_DENSE))
     turned = Affine(
         order,
         centre + mean[order.argsort()] * scale,
@@ -101,7 +104,7 @@ def _affine(x: Numbers, scores: Numbers | None, rotation: Numbers) -> Affine:
     )
     # Small layers learn their own linear part, after the margins. Without scores, the noise in
     # a large whitening matrix may be more than it removes.
-    bare = (rotation == Rotation.AXES) & (d <= MAX_DENSE or g is None)
+    bare = (rotation <= Rotation.AXES) & (d <= MAX_DENSE or g is None)
     return choose(bare, Affine(order, centre, scale, eye, eye, log_determinant), turned)
 
 
