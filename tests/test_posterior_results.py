@@ -139,3 +139,9 @@ def test_a_posterior_pickles_without_a_density_that_cannot(posterior, rng):
     again = pickle.loads(pickle.dumps(first))
     assert again.log_evidence(3).value == first.log_evidence().value
     assert again.expect(jnp.cos).value == first.expect(jnp.cos).value
+
+
+def test_an_interval_has_students_width():
+    estimate = jk.Estimate(np.float64(10), np.float64(2), jk.Status(np.int32(0)), 15)
+    np.testing.assert_allclose(estimate.interval(), [10 - 2 * 2.13145, 10 + 2 * 2.13145], 1e-6)
+    np.testing.assert_allclose(estimate.interval(0.5)[1], 10 + 2 * 0.6912, 1e-5)

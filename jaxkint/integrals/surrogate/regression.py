@@ -33,6 +33,8 @@ from jaxkint.weights.base import stops_short
 
 # The points and the most steps of each stage of the search. Each starts where the last ended.
 _STAGES = ((128, 9), (256, 4), (512, 4))
+# Tables of covariates are wide and noisy, so their settings need more rows.
+_TABLE_STAGE = (1024, 3)
 # Enough rows for the few coefficients of the envelope, and of the product.
 _ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
 # With more, a product has more coefficients than those rows can test.
@@ -141,7 +143,7 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> SurrogateFit:
 
     process = _first_process(data, chart, points, live, y, closed)
     inputs = process.inputs(points, live)
-    process = _with_settings(process, inputs, y, groups)
+    process = _with_settings(process, inputs, y, groups, is_table=not data.spans_domain)
     root = _factor(process, inputs, groups)
     alpha, held_out = leave_one_out(root, y)
 
@@ -176,9 +178,12 @@ def _log_preference(data: Data, chart: Chart, log_envelope: Numbers, most_rows: 
     return log_envelope / 4 + rarity.clip(0, 2 * np.log(len(t) / most_rows))
 
 
-def _with_settings(process: Process, inputs: Inputs, y: Numbers, groups: Numbers) -> Process:
-    process = best_start(process, *take((inputs, y, groups), slice(_STAGES[0][0])))
-    for size, steps in _STAGES[: 1 + sum(size < len(y) for size, _ in _STAGES)]:
+def _with_settings(
+    process: Process, inputs: Inputs, y: Numbers, groups: Numbers, *, is_table: bool
+) -> Process:
+    stages = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
+    process = best_start(process, *take((inputs, y, groups), slice(stages[0][0])))
+    for size, steps in stages[: 1 + sum(size < len(y) for size, _ in stages)]:
         stage: tuple[Inputs, Numbers, Numbers] = take((inputs, y, groups), slice(size))
         process, misfit = most_likely(process, *stage, steps, len(y))
     return when(misfit > _ROUGH, lambda found: smoother_if_better(found, *stage, misfit), process)
