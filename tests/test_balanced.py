@@ -10,6 +10,7 @@ from scipy.stats import norm
 from sklearn.datasets import load_breast_cancer
 
 import jaxkint as jk
+from jaxkint.weights.passes import balance
 
 N = 1000
 integrate = functools.partial(jk.integrate, method=jk.Balanced())
@@ -53,6 +54,20 @@ def test_sine_on_the_cube(d, most, rng):
     truth = (((np.exp(3j / d) - 1) / (3j / d)) ** d).imag
     for x in rng.random((5, N, d)):
         assert integrate(np.sin(3 * x.mean(1)), x, bounds=(0, 1)).value == close(truth, abs=most)
+
+
+def test_the_passes_follow_their_formula(rng, double):
+    x, h = rng.normal(size=(60, 1)), 0.4
+    matrix = np.exp(-(((x - x.T) / h) ** 2) / 2) / np.sqrt(2 * np.pi)
+    first, ones = 1 / matrix.sum(1), np.ones((60, 1))
+    offsets = (matrix @ (first * x[:, 0]) / (matrix @ first) - x[:, 0]) / h
+    rate, change, previous = 1 / (1 + (4 * offsets) ** 4), 0, 0
+    for t in range(1, 24):
+        ahead = change + (t - 1) / (t + 2) * (change - previous)
+        step = -np.log(matrix @ (first * np.exp(ahead)))
+        change, previous = ahead + rate * step - 0.08 * (1 - rate) * ahead, change
+    found = balance(jk.Gaussian(), lambda u: matrix @ u, x, h * ones, ones, ones[:, 0], 0 * x)
+    np.testing.assert_allclose(found.weights[:, 0], first * np.exp(change), rtol=1e-8)
 
 
 def test_the_weights_integrate_each_kernel_far_better_than_the_first_pass(rng):

@@ -55,8 +55,10 @@ def test_the_integral_and_the_held_out_residuals_match_their_definitions(rng):
     fit, data = fitted(x, values, np.array([[0.0, 0], [1, 1]]), groups, (False, False))
     nodes, weights = np.polynomial.legendre.leggauss(40)
     grid = np.stack(np.meshgrid(nodes, nodes), -1).reshape(-1, 2) / 2 + 0.5
-    expected = np.outer(weights, weights).ravel() / 4 @ fit.predict(grid)
-    assert integrate_exactly(fit, data.box).value == close(expected, rel=1e-8)
+    shares, process = np.outer(weights, weights).ravel() / 4, fit.process
+    assert integrate_exactly(fit, data.box).value == close(shares @ fit.predict(grid), rel=1e-8)
+    prior = shares @ process.covariance(process.inputs(grid, shares > 0)) @ shares
+    assert process.integrals(fit.inputs, process.chart.rule(data.box))[1] == close(prior, rel=1e-8)
 
     y, labels = (values[fit.rows] - fit.level) / fit.scale, groups[fit.rows]
     matrix = likelihood.with_noise(
