@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -139,6 +140,20 @@ def at_sea(point):
     return off_coast & (large > 0.15**2) & (small > 0.07**2)
 
 
+def kriging(x, y):
+    """A fitted Gaussian process. Its two lengths and its noise are the likeliest for 400 points."""
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    kernel = 1.0 * kernels.RBF([0.2, 0.2], (0.02, 2)) + kernels.WhiteKernel(1e-4, (1e-10, 1))
+    some = np.random.default_rng(0).permutation(len(x))[:400]
+    with warnings.catch_warnings(action="ignore"):
+        search = GaussianProcessRegressor(
+            kernel, normalize_y=True, n_restarts_optimizer=3, random_state=0
+        )
+        kernel = search.fit(x[some], y[some]).kernel_
+    return GaussianProcessRegressor(kernel, normalize_y=True, optimizer=None).fit(x, y)
+
+
 def tracks(replicates):
     fields = {
         "waves": lambda p: 15 + 6 * np.cos(2.5 * p[:, 1]) + np.sin(7 * p[:, 0] + 2 * p[:, 1] ** 2),
@@ -148,7 +163,7 @@ def tracks(replicates):
     grid = qmc.Sobol(2, rng=1).random(1 << 22)
     grid, rows = grid[at_sea(grid)], []
     for (name, field), noise in itertools.product(fields.items(), (0, 0.05)):
-        results, nearest = [], []
+        results, nearest, kriged, truth = [], [], [], field(grid).mean()
         for rng in generators(replicates):
             path = rng.random((30, 1, 2)) + np.cumsum(0.04 * rng.normal(size=(30, 50, 2)), axis=1)
             x = (1 - abs(path % 2 - 1)).reshape(-1, 2)
@@ -156,10 +171,11 @@ def tracks(replicates):
             y = field(x) + noise * rng.normal(size=len(x))
             results.append(jk.average(y, x, bounds=BOX, region=at_sea))
             nearest.append(y[spatial.KDTree(x).query(grid[: 1 << 16])[1]].mean())
-        rows.append(
-            {"field": name, "noise": noise} | judge(results, field(grid).mean(), nearest=nearest)
-        )
-    show("Gain over nearest-neighbour areas", rows)
+            # Only its misfit is summed on nodes, so that they cost it next to nothing.
+            kriged.append(truth + np.mean(kriging(x, y).predict(grid[:8192]) - field(grid[:8192])))
+        gains = judge(results, truth, nearest=nearest, kriging=kriged)
+        rows.append({"field": name, "noise": noise} | gains)
+    show("Gain over nearest-neighbour areas, and over kriging", rows)
 
 
 def million():

@@ -55,10 +55,31 @@ def test_it_runs_in_studies_selection_and_gradients(rng):
     assert jax.grad(estimate)(1.0) == close(3 * x.mean(), rel=1e-5)
 
 
-def test_weights_of_the_wrong_shape_are_refused_by_name(rng):
-    class Column(jk.CustomMethod):
-        def weights(self, x, *_):
-            return x
+class Given(jk.CustomMethod):
+    function: object
+    size: int = 1
 
-    with pytest.raises(ValueError, match=r"Column.weights must .* 50 points; got shape \(50, 1\)"):
-        jk.quadrature(rng.normal(size=50), method=Column())
+    def weights(self, x, keep, *_):
+        return self.function(x, keep) * jnp.ones(self.size)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, keep: x, r"Given.weights must return one .* 50 points; got \[\(50, 1\)\]"),
+        (lambda x, keep: x[:, 0], "ignores keep"),
+        (lambda x, keep: np.asarray(keep), "jax.numpy"),
+        (lambda x, keep: x[keep, 0], "as a mask"),
+    ],
+)
+def test_mistakes_are_refused_by_name(function, message, rng):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jk.quadrature(rng.normal(size=50), method=Given(function))
+
+
+def test_nan_weights_are_named_and_numpys_integers_may_be_sizes(rng):
+    x = rng.normal(size=50)
+    rule = jk.quadrature(x, method=Given(lambda x, keep: keep / 4, np.int64(3)))
+    np.testing.assert_allclose(rule.weights, 0.25)
+    with pytest.warns(jk.AccuracyWarning, match="^NOT_FINITE.*method of your own"):
+        jk.integrate(x, x, method=Given(lambda x, keep: keep * jnp.log(x[:, 0])))

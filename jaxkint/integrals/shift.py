@@ -58,9 +58,9 @@ def region_risk(
         The paper's Γ, a variance: a number, one number an axis, or a covariance matrix.
     method
         ``LeaveOneOut()`` is the paper's estimator, ``LeaveOneOut(trim=...)`` its trimmed form, and
-        ``ImportanceSampling(density)`` its oracle. These are sums as printed. `Surrogate` and
-        `Balanced` give the mean under the part of the normal law that lies within the bounds, as
-        `average` does.
+        ``ImportanceSampling(density)`` its oracle. These, and a `CustomMethod`, give the sum as
+        printed. `Surrogate` and `Balanced` give the mean under the part of the normal law that lies
+        within the bounds, as `average` does.
     bounds, groups, kernel, bandwidth, mesh
         As for `integrate`.
 

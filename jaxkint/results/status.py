@@ -49,7 +49,7 @@ class Flag(enum.IntFlag):
 INVALID = Flag.NOT_FINITE | Flag.DEGENERATE | Flag.TOO_FEW | Flag.BAD_BANDWIDTH | Flag.BAD_BOUNDS
 
 _MESSAGES = {
-    Flag.NOT_FINITE: "the input holds NaN or infinity",
+    Flag.NOT_FINITE: "the input, or a weight from a method of your own, is NaN or infinite",
     Flag.DEGENERATE: "a column is constant or a combination of the others",
     Flag.TOO_FEW: "too few distinct points",
     Flag.BAD_BANDWIDTH: "the bandwidth is not positive",

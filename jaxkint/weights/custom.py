@@ -1,19 +1,24 @@
 """A method of the user's own: they give the weights, and the jackknife gives the error bar."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxkint.bandwidth.silverman import silverman_bandwidth
 from jaxkint.batching import in_batches
 from jaxkint.inputs.design import Design, kept_rows, random_blocks
+from jaxkint.inputs.integrand import NOT_JAX
 from jaxkint.inputs.sample import Frame, Sample
 from jaxkint.kernels import Kernel
 from jaxkint.numerics import Numbers, held, pad_rows
 from jaxkint.results.rule import Rule, jackknife_bias
+from jaxkint.results.status import Flag, flag_if
 from jaxkint.weights.base import WIDER, Method
 
 
@@ -22,7 +27,11 @@ class CustomMethod(Method):
 
     It then works in `integrate`, `quadrature`, `region_risk`, `study` and `select_bandwidth`, and
     in `average` unless the target is a sample. Its error bar holds the noise, any bias that falls
-    like 1 / n, and the change at √2 times the bandwidth. No other bias shows in it.
+    like 1 / n, and the change at √2 times the bandwidth. No other bias shows in it, such as that of
+    a kernel that hangs over a side of the bounds.
+
+    Settings that are arrays are traced, and whole numbers may serve as sizes. Set the class
+    attribute ``smooths = False`` if the bandwidth plays no part, and a study will not sweep it.
 
     Examples
     --------
@@ -64,7 +73,9 @@ class CustomMethod(Method):
 
     def bind(self, sample: Sample, frame: Frame) -> Method:
         origin, unit = (a.astype(frame.dtype) for a in (frame.origin, frame.unit))
-        return _Jackknifed(self, origin, unit, len(sample.points))
+        # NumPy's integers would be traced, and so could not be sizes.
+        method = jax.tree.map(lambda a: int(a) if isinstance(a, np.integer) else a, self)
+        return _Jackknifed(method, origin, unit, len(sample.points))
 
 
 class _Jackknifed(Method):
@@ -89,18 +100,14 @@ class _Jackknifed(Method):
             for a in (design.points[: self.n], design.lower, design.upper)
         )
 
-        def weigh(keep: Array, factor: Any) -> Array:
-            own = keep[: self.n]
-            weights = self.method.weights(x, own, kernel, factor * bandwidth, (lower, upper))
-            if jnp.shape(weights) != (self.n,):
-                raise ValueError(
-                    f"{type(self.method).__name__}.weights must return one number for each of the "
-                    f"{self.n} points; got shape {jnp.shape(weights)}."
-                )
-            return jnp.where(
-                keep & design.inside, pad_rows(weights / self.unit.prod(), len(keep)), 0
-            )
+        def own(keep: Array, factor: Any) -> Array:
+            return self.method.weights(x, keep, kernel, factor * bandwidth, (lower, upper))
 
+        def weigh(keep: Array, factor: Any) -> Array:
+            weights = pad_rows(own(keep[: self.n], factor) / self.unit.prod(), len(keep))
+            return jnp.where(keep & design.inside, weights, 0)
+
+        _check_weights(own, f"{type(self.method).__name__}.weights", self.n)
         weights = weigh(design.present, 1)
         if not blocks:
             return Rule.without_errors(weights), scale
@@ -110,4 +117,24 @@ class _Jackknifed(Method):
         others = in_batches(weigh, self.entries(*x.shape), kept.T, factors)
         changes = held(jnp.nan_to_num(others - weights, posinf=0, neginf=0)).T
         probes = jnp.stack([jackknife_bias(changes[:, 1:]), changes[:, 0]], axis=1)
-        return Rule(weights, changes[:, 1:], probes, {}, jnp.zeros((), jnp.int32)), scale
+        code = flag_if(jnp.isnan(weights).any(), Flag.NOT_FINITE)
+        return Rule(weights, changes[:, 1:], probes, {}, code), scale
+
+
+def _check_weights(weights: Callable[[Array, Any], Array], name: str, n: int) -> None:
+    """Refuse a function that JAX cannot trace, that has the wrong shape, or that ignores `keep`."""
+    try:
+        traced = jax.make_jaxpr(lambda keep: weights(keep, 1))(np.ones(n, bool))
+    except (*NOT_JAX, jax.errors.NonConcreteBooleanIndexError) as error:
+        raise TypeError(
+            f"{name} must be written with jax.numpy, and use keep as a mask, as in "
+            "jnp.where(keep, ...), and not as an index."
+        ) from error
+    shapes = [result.shape for result in traced.out_avals]
+    if shapes != [(n,)]:
+        raise ValueError(f"{name} must return one number for each of the {n} points; got {shapes}.")
+    (keep,) = traced.jaxpr.invars
+    if not any(used is keep for equation in traced.eqns for used in equation.invars):
+        raise ValueError(
+            f"{name} ignores keep. The error bar needs the weights of the kept rows alone."
+        )
