@@ -162,7 +162,8 @@ def even_chunks(count: int, most: int) -> np.ndarray:
 
 def joined_chunks(parts: Any, count: int) -> Any:
     """The `count` rows of results that are stacked as `even_chunks` are."""
-    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:count], parts)
+    # Not -1, which an empty part cannot resolve.
+    return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:])[:count], parts)
 
 
 def is_staged(tree: Any) -> bool:

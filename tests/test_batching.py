@@ -8,6 +8,7 @@ import pytest
 
 import jaxkint as jk
 from jaxkint import batching
+from jaxkint.batching import MAX_ENTRIES, in_batches
 from jaxkint.sums import symmetric
 from jaxkint.theory import trials
 
@@ -113,3 +114,10 @@ def test_the_gradient_of_a_sweep_even_with_an_isolated_point(method, rng):
     slopes = jax.jit(jax.grad(lambda h: jax.vmap(integral)(h).sum()))(BANDWIDTHS)
     differences = (swept(BANDWIDTHS + 0.003) - swept(BANDWIDTHS - 0.003)) / 0.006
     np.testing.assert_allclose(slopes, differences, rtol=0.01)
+
+
+def test_batches_in_several_steps_may_return_empty_arrays():
+    x = np.arange(14.0).reshape(7, 2)
+    sums, empty = in_batches(lambda row: (row.sum(), row[:0]), MAX_ENTRIES // 3, x)
+    np.testing.assert_array_equal(sums, x.sum(1))
+    assert empty.shape == (7, 0)

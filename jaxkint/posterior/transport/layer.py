@@ -96,10 +96,8 @@ class Warp(NamedTuple):
 
     def _spline(self) -> Spline:
         # Shrunk with frequency, so that steps of one size change the scores by about as much.
-        frequency, places = (
-            np.arange(len(KNOTS))[:, None],
-            (np.arange(len(KNOTS)) + 0.5) / len(KNOTS),
-        )
+        frequency = np.arange(len(KNOTS))[:, None]
+        places = (frequency.T + 0.5) / len(KNOTS)
         waves = np.cos(np.pi * frequency * places) / (1 + frequency / 2)
         return Spline(namespace(self).exp(self.log_slopes @ waves.astype(np.float32)))
 
