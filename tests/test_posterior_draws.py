@@ -205,10 +205,19 @@ def test_an_undeclared_edge_falls_back_and_a_declared_one_does_not(kind, rng):
     with pytest.warns(jk.AccuracyWarning, match="edge"):
         np.testing.assert_allclose(jk.from_draws(x, density).weights, 1 / N)
     declared = jk.from_draws(x, density, bounds=([-2.5, None], None))
-    assert declared.expect(x[:, 0]).value == close(
-        law.mean(), abs=8e-3 if kind == "stored" else 5e-4
-    )
+    mean = declared.expect(lambda p: p[0])
+    assert covers(mean, law.mean()) and mean.stderr < (8e-3 if kind == "stored" else 5e-4)
     assert covers(declared.log_evidence(0), 2 * LOG_ROOT_2PI + stats.norm.logsf(-2.5))
+
+
+@pytest.mark.xfail(strict=True, reason="The shared Stein features miss an exponential tail.")
+def test_values_of_a_parameter_with_mass_at_its_bound_are_covered():
+    law, covered = stats.truncnorm(-2.5, np.inf), []
+    for rng in map(np.random.default_rng, range(10)):
+        x = np.c_[law.rvs(N, random_state=rng), rng.normal(size=N)]
+        posterior = jk.from_draws(x, normal, bounds=([-2.5, None], None))
+        covered.append(covers(posterior.expect(x[:, 0]), law.mean()))
+    assert sum(covered) >= 9
 
 
 def test_bounds_on_both_sides_and_a_table(rng):
