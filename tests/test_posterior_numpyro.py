@@ -348,8 +348,8 @@ def test_sites_that_are_dicts_empty_or_complex(tmp_path):
     assert list(table.index) == ["x", "parts.twice", "parts.wave.real", "parts.wave.imag"]
     np.testing.assert_allclose(table["mean"], [0, 0, np.exp(-0.5), 0], atol=1e-4)
     assert posterior.expect(lambda s: s).value["none"].shape == (0,)
-    posterior.to_xarray().to_netcdf(tmp_path / "sites.nc")
-    again = read_samples(model, xr.load_datatree(tmp_path / "sites.nc"), (), None)
+    posterior.to_xarray().to_netcdf(tmp_path / "sites.nc", engine="h5netcdf")
+    again = read_samples(model, xr.open_datatree(tmp_path / "sites.nc").load(), (), None)
     np.testing.assert_array_equal(again.sites["x"], posterior.draws["x"])
 
 

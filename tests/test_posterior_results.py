@@ -63,7 +63,7 @@ def test_an_estimate_is_indexed_and_formatted():
 
 
 def saved(posterior, folder):
-    posterior.to_xarray().to_netcdf(folder / "posterior.nc")
+    posterior.to_xarray().to_netcdf(folder / "posterior.nc", engine="h5netcdf")
     with xr.open_datatree(folder / "posterior.nc") as tree:
         return tree.load()
 
