@@ -30,6 +30,12 @@ def rng():
 
 
 @pytest.fixture
+def limits_of_a_cpu(monkeypatch):
+    """On any device, so that the sizes that pass them are small."""
+    monkeypatch.setattr("jaxkint.sums.budget.PAIRS_PER_SECOND", {"cpu": 2e9, "accelerator": 2e9})
+
+
+@pytest.fixture
 def double():
     with jax.enable_x64(True):
         yield

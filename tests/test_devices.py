@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 import pytest
 
 import jaxkint as jk
+from jaxkint.sums import hopper
 
 SCRIPT = [sys.executable, str(Path(__file__).with_name("on_a_mesh.py"))]
 
@@ -38,6 +39,22 @@ def test_lowers_for_accelerators_at_full_precision(job):
     products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())
     assert products
     assert [line for line in products if "HIGHEST" not in line] == []
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_kernel_for_hopper_gpus_lowers(x64, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(hopper, "_is_default_device", lambda: True)
+
+    def lowered(kernel):
+        sweep = jax.jit(jax.vmap(lambda x, h: jk.loo_density(x, h, kernel=kernel), (None, 0)))
+        arguments = jnp.ones((777, 3), "float32"), jnp.ones(5, "float32")
+        checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+        return jax.export.export(sweep, platforms=["cuda"], disabled_checks=checks)(*arguments)
+
+    with jax.enable_x64(x64):
+        assert "mosaic_gpu" in lowered(jk.Gaussian()).mlir_module()
+        assert "mosaic_gpu" not in lowered(jk.Gaussian(4)).mlir_module()
 
 
 def test_four_simulated_devices():

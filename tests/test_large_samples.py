@@ -61,7 +61,7 @@ def test_grid_under_jit_vmap_and_grad(rng):
         np.testing.assert_allclose(grid, exact, atol=5e-3 * abs(exact).max())
 
 
-def test_small_leave_one_out_densities_stay_right_on_the_grid(rng):
+def test_small_leave_one_out_densities_stay_right_on_the_grid(rng, limits_of_a_cpu):
     x = rng.standard_t(4, (60_000, 2))
     assert operator.uses_grid("auto", jk.Gaussian(), len(x), len(x), 2)
     density = np.asarray(jk.loo_density(x, 0.2))

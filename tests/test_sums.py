@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 import jaxkint as jk
-from jaxkint.sums import budget
+from jaxkint.sums import budget, exact
 
 
 @pytest.mark.parametrize("name", dense.KERNELS)
@@ -35,6 +35,23 @@ def test_any_size_and_a_matrix_bandwidth(shape, seed):
     np.testing.assert_allclose(
         jk.kernel_sum(x, scale, at=x[:40], weights=weights), expected, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "d", "columns"), [(3, 5, 1, 1), (1100, 1500, 3, 1), (700, 2100, 6, 17)]
+)
+def test_rows_with_their_own_widths_and_sources_left_out(m, n, d, columns, rng):
+    at, x, weights = rng.normal(size=(2, m, d)), rng.normal(size=(n, d)), rng.random((n, columns))
+    widths = rng.uniform(0.5, 2, (m, 1)) * rng.uniform(1, 2, d)
+    skipped = np.sort(rng.integers(n, size=m))
+
+    def sums(at):
+        rows = exact.Rows(at, jnp.asarray(1 / widths), jnp.asarray(skipped))
+        return exact.exact_sum(jk.Gaussian(), rows, jnp.asarray(x), jnp.asarray(weights))
+
+    matrix = dense.KERNELS["gaussian"][1]((at[:, :, None] - x) / widths[:, None])
+    matrix[:, np.arange(m), skipped] = 0
+    np.testing.assert_allclose(jax.jit(jax.vmap(sums))(at), matrix @ weights, rtol=2e-5)
 
 
 def test_a_tiny_leave_one_out_density_keeps_its_digits(rng):
@@ -92,14 +109,14 @@ def test_gradient_memory_is_far_below_a_matrix():
     assert compiled.memory_analysis().temp_size_in_bytes < 400e6
 
 
-def test_a_hopeless_call_is_refused_at_once(rng):
+def test_a_hopeless_call_is_refused_at_once(rng, limits_of_a_cpu):
     with pytest.raises(ValueError, match=r"kernel evaluations.*fewer points"):
         jk.quadrature(rng.normal(size=(1_000_000, 4)))
 
 
 def test_a_long_call_shows_progress_and_gives_the_same_sums(rng, monkeypatch, capsys):
-    monkeypatch.setattr(budget, "MIN_PAIRS_FOR_BAR", 1)
-    monkeypatch.setattr(budget, "PAIRS_PER_STEP", 1e4)
+    monkeypatch.setattr(budget, "MIN_SECONDS_FOR_BAR", 0)
+    monkeypatch.setattr(budget, "pairs_per_second", lambda: 1e4)
     monkeypatch.setattr(budget, "_MIN_ROWS_PER_STEP", 100)
     steps = []
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -111,13 +128,13 @@ def test_a_long_call_shows_progress_and_gives_the_same_sums(rng, monkeypatch, ca
     assert sum(steps) == pytest.approx(333**2)
 
     steps.clear()
-    monkeypatch.setattr(budget, "PAIRS_PER_STEP", 1.5e6)
+    monkeypatch.setattr(budget, "pairs_per_second", lambda: 1.5e6)
     x = rng.normal(size=(3001, 1))
     np.testing.assert_allclose(jk.loo_density(x, 0.5), dense.loo_density(x, 0.5), rtol=1e-4)
     assert 0.6 < sum(steps) / (3001**2 / 2) <= 1
 
 
 def test_no_progress_bar_in_a_log(rng, monkeypatch, capsys):
-    monkeypatch.setattr(budget, "MIN_PAIRS_FOR_BAR", 1)
+    monkeypatch.setattr(budget, "MIN_SECONDS_FOR_BAR", 0)
     jk.loo_density(rng.normal(size=50), 0.5)
     assert capsys.readouterr().err == ""

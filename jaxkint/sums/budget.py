@@ -15,22 +15,23 @@ from jaxkint.loops import progress
 from jaxkint.numerics import pad_rows, padded_size
 from jaxkint.sums.exact import Rows
 
-# Kernel evaluations in one call: about half an hour on two cores, or on one recent GPU.
-MAX_PAIRS_ON_CPU = 5e12
-MAX_PAIRS_ON_ACCELERATOR = 2e15
-# A sum of this many pairs takes about a second on two cores, and is one step of the bar.
-PAIRS_PER_STEP = 2e9
-# Calls shorter than about ten seconds on two cores show no bar.
-MIN_PAIRS_FOR_BAR = 2e10
+# About what two cores do, and one recent GPU.
+PAIRS_PER_SECOND = {"cpu": 2e9, "accelerator": 8e11}
+# A call may take this long, and shows a bar from this long on. The bar moves once a second.
+MAX_SECONDS, MIN_SECONDS_FOR_BAR = 2500, 10
 _MIN_ROWS_PER_STEP = 16384
 
 _open_bars: list[tqdm] = []
 
 
+def pairs_per_second() -> float:
+    """Kernel evaluations on the default device."""
+    return PAIRS_PER_SECOND["cpu" if jax.default_backend() == "cpu" else "accelerator"]
+
+
 def require_feasible(pairs: float, remedy: str, mesh: Mesh | None) -> None:
     """Refuse a call of more kernel evaluations than the limit."""
-    limit = MAX_PAIRS_ON_CPU if jax.default_backend() == "cpu" else MAX_PAIRS_ON_ACCELERATOR
-    limit *= 1 if mesh is None else mesh.size
+    limit = MAX_SECONDS * pairs_per_second() * (1 if mesh is None else mesh.size)
     if pairs > limit:
         raise ValueError(
             f"This call needs {pairs:.1e} kernel evaluations and the limit on this device is "
@@ -49,7 +50,7 @@ def budgeted(
 ) -> Iterator[None]:
     """Refuse a call of too many `pairs`, or show one bar for all the sums made inside."""
     require_feasible(pairs, remedy, mesh)
-    if traced or mesh is not None or pairs < MIN_PAIRS_FOR_BAR:
+    if traced or mesh is not None or pairs < MIN_SECONDS_FOR_BAR * pairs_per_second():
         yield
         return
     with pair_bar("kernel sums", pairs, delay=0) as bar:
@@ -62,11 +63,11 @@ def budgeted(
 
 
 def in_steps(total: Callable[[Rows], Array], rows: Rows, sources: int) -> Array:
-    """``total(rows)``, on the CPU in steps that each advance the open bar."""
+    """``total(rows)``, in steps that each advance the open bar."""
     m = len(rows.points)
-    if m * sources < PAIRS_PER_STEP / 4 or not _open_bars:
+    if m * sources < pairs_per_second() / 4 or not _open_bars:
         return total(rows)
-    steps = -(-m // max(int(PAIRS_PER_STEP / sources), _MIN_ROWS_PER_STEP))
+    steps = -(-m // max(int(pairs_per_second() / sources), _MIN_ROWS_PER_STEP))
     height = padded_size(-(-m // steps))
 
     def step(block: Rows) -> Array:
@@ -84,10 +85,10 @@ def report_steps(
     step: Callable[[Array, Array], Array], state: Array, entries: Array, pairs: float
 ) -> Array:
     """``state = step(state, entry)`` for each entry, while the open bar advances by `pairs`."""
-    every = math.ceil(len(entries) * PAIRS_PER_STEP / pairs)
+    every = math.ceil(len(entries) * pairs_per_second() / pairs)
 
     def advance(finished: Array) -> None:
-        jax.debug.callback(functools.partial(_advance, PAIRS_PER_STEP), finished)
+        jax.debug.callback(functools.partial(_advance, pairs_per_second()), finished)
 
     def reported(k: Array, state: Array) -> Array:
         if _open_bars and every < len(entries):

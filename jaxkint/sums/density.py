@@ -43,7 +43,7 @@ def kernel_sum(
     backend
         ``"exact"`` evaluates every pair. ``"grid"``, for d ≤ 3, takes time near linear in n and
         errs by about 1e-4 of the largest sum with a Gaussian kernel. ``"auto"`` takes the grid
-        for such kernels past 50,000² pairs.
+        for such kernels past 50,000² pairs, or a million squared on an accelerator.
 
     Returns
     -------

@@ -1,7 +1,7 @@
 """Every pair evaluated, in bounded memory."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxkint.kernels import Kernel
 from jaxkint.numerics import matmul, pad_rows, padded_size, safe_divide
+from jaxkint.sums import hopper
 
 # A CPU tile spans every source, as XLA runs an inner loop over sources on one core.
 _CPU_TILE_PAIRS = 1 << 22
@@ -31,7 +32,7 @@ class Rows(NamedTuple):
     """Where a sum is evaluated."""
 
     points: Array  # (m, d)
-    inverse_widths: Array  # (m, d)
+    inverse_widths: Array  # (m, d), whose rows differ by a factor alone
     skipped: Array | None = None  # (m,), the index of the source that each row leaves out
 
 
@@ -76,7 +77,7 @@ def _tiled(kernel: Kernel, rows: Rows, sources: Array, weights: Array, tile: tup
 
 
 def _swept(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
-    """One weight column: every row accumulates a few sources at a time, with no matrix."""
+    """One weight column on a CPU: every row adds up a few sources at a time, with no matrix."""
     (m, d), n = rows.points.shape, len(sources)
     unrolled = max(1, min(_MAX_UNROLLED_SOURCES, _UNROLLED_COORDINATES // d))
     rows = jax.tree.map(lambda a: pad_rows(a, padded_size(m)), rows)
@@ -115,8 +116,13 @@ def _tiled_for_device(kernel: Kernel, rows: Rows, sources: Array, weights: Array
 @eqx.filter_custom_jvp
 def exact_sum(kernel: Kernel, rows: Rows, sources: Array, weights: Array) -> Array:
     """``kernel_matrix(kernel, rows, sources) @ weights``, without the matrix."""
-    sweep = weights.shape[1] == 1 and len(rows.points) >= _MIN_SWEEP_ROWS
-    return (_swept if sweep else _tiled_for_device)(kernel, rows, sources, weights)
+    paths: dict[str, Callable] = {}
+    if weights.shape[1] == 1 and len(rows.points) >= _MIN_SWEEP_ROWS:
+        paths["cpu"] = functools.partial(_swept, kernel)
+    if hopper.suits(kernel, sources, weights):
+        paths["cuda"] = lambda rows, *rest: hopper.gaussian_sum(*rows, *rest)
+    tiled = functools.partial(_tiled_for_device, kernel)
+    return lax.platform_dependent(rows, sources, weights, default=tiled, **paths)
 
 
 class _Slope(Kernel):

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxkint.kernels import Gaussian, Kernel, ProductKernel
 from jaxkint.numerics import matmul
 from jaxkint.sums import grid
-from jaxkint.sums.budget import in_steps
+from jaxkint.sums.budget import in_steps, pairs_per_second
 from jaxkint.sums.exact import Rows, exact_sum, kernel_matrix
 from jaxkint.sums.sharded import across_devices
 from jaxkint.sums.symmetric import self_sum
@@ -17,8 +17,8 @@ from jaxkint.sums.symmetric import self_sum
 BACKENDS = ("auto", "exact", "grid")
 # A matrix that is applied repeatedly is stored up to this many entries (256 MB in float32).
 MAX_STORED_PAIRS = 8192**2
-# Up to here an exact sum takes under a second on two cores, and exactness is worth that.
-_MAX_PAIRS_BEFORE_GRID = 50_000**2
+# Exactness is worth this long: 50,000² pairs on a CPU, and a million squared on an accelerator.
+_MAX_SECONDS_BEFORE_GRID = 1.25
 
 Operator = Callable[[Array], Array]
 
@@ -33,8 +33,9 @@ def uses_grid(backend: str, kernel: Kernel, m: int, n: int, d: int) -> bool:
             f"dimensions; got {type(kernel).__name__} in {d}. Use backend='exact'."
         )
     # A lattice resolves a kernel with a kink or a jump too coarsely to be chosen unasked.
-    suits = kernel.smooth and d <= grid.MAX_GRID_DIMENSION and m * n > _MAX_PAIRS_BEFORE_GRID
-    return backend == "grid" or (backend == "auto" and suits)
+    suits = kernel.smooth and d <= grid.MAX_GRID_DIMENSION
+    slow = m * n > _MAX_SECONDS_BEFORE_GRID * pairs_per_second()
+    return backend == "grid" or (backend == "auto" and suits and slow)
 
 
 def kernel_operator(
@@ -58,7 +59,7 @@ def kernel_operator(
     sources
         Shape ``(n, d)``.
     widths
-        Shape ``(d,)``, or ``(m, d)`` for a bandwidth in each row.
+        Shape ``(d,)``, or ``(m, d)`` for one that each row multiplies by a factor.
     at
         Shape ``(m, d)``. By default, the sources.
     leave_out

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.kernels import Gaussian, Kernel
-from jaxkint.sums.budget import PAIRS_PER_STEP, pair_bar, require_feasible
+from jaxkint.sums.budget import pair_bar, pairs_per_second, require_feasible
 from jaxkint.theory.decomposition import TERMS
 from jaxkint.theory.problems import Problem
 from jaxkint.theory.trials import Trial
@@ -126,7 +126,7 @@ def study(
     with pair_bar("study", replicates * sum(pairs)) as bar:
         for n, widths, cost in zip(counts, h, pairs, strict=True):
             trial, parts = Trial(problem, *members, n, point.size, widths, terms, error_bars), []
-            batch = batch_size or int(np.clip(PAIRS_PER_STEP // cost, 1, _MAX_BATCH))
+            batch = batch_size or int(np.clip(pairs_per_second() // cost, 1, _MAX_BATCH))
             for part in trial.run(key, replicates, batch, mesh):
                 parts.append(part)
                 bar.update(cost * len(part["error"]))
