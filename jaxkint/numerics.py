@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 #: A NumPy array where the values are known, so that no precision is lost, or else a JAX array.
-Numbers = Any
+type Numbers = Any
 
 
 def is_traced(tree: Any) -> bool:

@@ -29,7 +29,7 @@ from jaxkint.weights.base import stops_short
 from jaxkint.weights.matching import Match, match
 
 #: The values, standard errors and flags.
-Result = tuple[Any, Any, Numbers]
+type Result = tuple[Any, Any, Numbers]
 # In float64, the Gauss rules and the long sums that follow them err by up to this share.
 _ROUNDING_OF_RULES = 1e-12
 

@@ -42,7 +42,7 @@ class Cloud(eqx.Module):
     is_sample: bool = eqx.field(static=True)
 
 
-Target = Box | Product | Cloud
+type Target = Box | Product | Cloud
 
 
 def nodes_per_axis(d: int) -> int:

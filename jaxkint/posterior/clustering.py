@@ -150,4 +150,4 @@ def _is_peak(x: np.ndarray, log_density: np.ndarray) -> bool:
     """Whether the draws surround a maximum, or else hold several modes themselves."""
     ranks = np.argsort(np.argsort([np.sum(_whiten(x) ** 2, axis=0), log_density]))
     falls = np.ptp(log_density) > 0 and np.corrcoef(ranks).min() < _MAX_RADIAL_CORRELATION
-    return falls or _find_valley(x, log_density) is not None
+    return bool(falls) or _find_valley(x, log_density) is not None

@@ -128,7 +128,7 @@ def in_own_units(columns: Numbers) -> tuple[Numbers, Numbers]:
 def apply_to_leaves(apply: Any, values: Any, *rest: Any) -> tuple[Any, Any, Array]:
     """Map `apply`, shaped like `Rule.apply`, over a pytree, whose leaves share their flags."""
     leaves, structure = jax.tree.flatten(values)
-    results = list(map(apply, leaves, *map(jax.tree.leaves, rest)))
+    results = [apply(*each) for each in zip(leaves, *map(jax.tree.leaves, rest), strict=True)]
     if jax.tree_util.treedef_is_leaf(structure):
         return results[0]
     value, stderr, codes = zip(*results, strict=True)

@@ -20,7 +20,7 @@ MAX_STORED_PAIRS = 8192**2
 # Exactness is worth this long: 50,000² pairs on a CPU, and a million squared on an accelerator.
 _MAX_SECONDS_BEFORE_GRID = 1.25
 
-Operator = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 
 def uses_grid(backend: str, kernel: Kernel, m: int, n: int, d: int) -> bool:

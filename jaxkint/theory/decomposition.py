@@ -92,7 +92,8 @@ class Decomposition(eqx.Module):
             )
             for name in names
         )
-        return f"Decomposition({', '.join(map('{}={}'.format, names, shown))}, {self.status})"
+        fields = ", ".join(f"{name}={text}" for name, text in zip(names, shown, strict=True))
+        return f"Decomposition({fields}, {self.status})"
 
 
 def decompose(

@@ -33,7 +33,7 @@ def value_if_accepted(log_density: Callable, draw: Any) -> Any:
     for convert in (np.array, jax.numpy.asarray):
         try:
             return value_at_draw(log_density, jax.tree.map(convert, draw))
-        except (AttributeError, jax.errors.JAXTypeError):
+        except (AttributeError, jax.errors.JAXTypeError):  # fmt: skip
             continue
         except Exception:  # A user's function may object to the wrong shape in any way.
             break

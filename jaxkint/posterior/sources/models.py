@@ -23,7 +23,7 @@ from jaxkint.posterior.sources.draws import (
 from jaxkint.posterior.sources.labelled import is_labelled, read_labelled
 from jaxkint.results.status import Flag, Status, flag_if
 
-Sites = dict[str, Any]
+type Sites = dict[str, Any]
 #: A transform and its inverse agree to this in float32, even close to a bound.
 ROUND_TRIP = 0.02
 # An angle that stays this close to its mean, in radians, may be treated as a real number.

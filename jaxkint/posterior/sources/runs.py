@@ -145,7 +145,7 @@ def _undo_postprocessing(mcmc: Any, samples: Sites, misread: list[str]) -> Sites
     try:
         stored = {name: samples[name] for name in misread}
         raw = jax.device_get(mcmc.sampler.postprocess_fn(*run_arguments(mcmc))(stored, invert=True))
-    except (TypeError, ValueError, jax.errors.UnexpectedTracerError):
+    except (TypeError, ValueError, jax.errors.UnexpectedTracerError):  # fmt: skip
         return {}
     wrong = _misread_sites(mcmc, raw, samples)
     return {name: a for name, a in raw.items() if name not in wrong and np.isfinite(a).all()}
