@@ -54,6 +54,12 @@ def matmul(a: Numbers, b: Numbers) -> Numbers:
     """``a @ b``. GPUs and TPUs round the factors to 10 bits or fewer unless asked not to."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
+    # On a CPU, XLA's loop for a lone row or column is several times slower than that for two.
+    if min(np.ndim(a), np.ndim(b)) > 1 and jax.default_backend() == "cpu":
+        if b.shape[-1] == 1:
+            return matmul(a, jnp.concatenate([b, b], axis=-1))[..., :1]
+        if a.shape[-2] == 1:
+            return matmul(jnp.concatenate([a, a], axis=-2), b)[..., :1, :]
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 

@@ -7,7 +7,7 @@ and the few rows left over get exact sums. Clusters and heavy tails cost time, n
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,18 +34,15 @@ _BATCH_GROUPS = 64
 # The grid's error is a share of the own term, so a leave-one-out sum below this many own terms
 # is computed exactly instead.
 _MIN_NEIGHBOURS = 2.0
-# A spline's weights on three nodes, as coefficients of 1, t and t² less its mean.
-_MEAN_SQUARE = 1 / 12
-_SPLINE_TERMS = ((1 / 6, 2 / 3, 1 / 6), (-0.5, 0.0, 0.5), (0.5, -1.0, 0.5))
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _locate(positions: list[Array], nodes: int) -> tuple[Array, list[Array]]:
-    """The nearest node of the flattened lattice, and the offset from it along each axis."""
+def _locate(positions: list[Array], nodes: int) -> tuple[Array, list[dict[int, Array]]]:
+    """The nearest node of the flattened lattice; and a quadratic B-spline's weights by axis."""
     clipped = [jnp.clip(position, 1, nodes - 2) for position in positions]
     nearest = [jnp.round(position) for position in clipped]
-    index = _flat([node.astype(jnp.int32) for node in nearest], nodes)
-    return index, [position - node for position, node in zip(clipped, nearest, strict=True)]
+    offsets = [position - node for position, node in zip(clipped, nearest, strict=True)]
+    splines = [{-1: (t - 0.5) ** 2 / 2, 0: 0.75 - t * t, 1: (t + 0.5) ** 2 / 2} for t in offsets]
+    return _flat([node.astype(jnp.int32) for node in nearest], nodes), splines
 
 
 def _flat(index: Sequence, nodes: int) -> Any:
@@ -53,45 +50,31 @@ def _flat(index: Sequence, nodes: int) -> Any:
 
 
 def _spread(positions: list[Array], weights: Array, nodes: int) -> Array:
-    """Quadratic B-spline spreading, through the low moments of the points at each node.
-
-    A scatter is the slow step, and there are fewer moments than the 3^d nodes that a point meets.
-    """
-    d = len(positions)
-    index, offsets = _locate(positions, nodes)
-    factors = [(1.0, t, t * t - _MEAN_SQUARE) for t in offsets]
-    field = jnp.zeros((nodes**d, weights.shape[1]), weights.dtype)
-    moments = {
-        powers: field.at[index].add(
-            (weights.T * math.prod(f[p] for f, p in zip(factors, powers, strict=True))).T,
-            **_IN_BOUNDS,
-        )
-        for powers in itertools.product(range(3), repeat=d)
-        if sum(powers) <= max(2, d)
-    }
-    for axis in reversed(range(d)):
-        stride, merged = nodes ** (d - 1 - axis), dict[tuple, Any]()
-        for (*rest, power), moment in moments.items():
-            left, middle, right = _SPLINE_TERMS[power]
-            shifted = (
-                left * jnp.roll(moment, -stride, 0)
-                + middle * moment
-                + right * jnp.roll(moment, stride, 0)
-            )
-            merged[tuple(rest)] = merged.get(tuple(rest), 0) + shifted
-        moments = merged
-    return moments[()]
+    """A scatter is the slow step, so each adds to three nodes that lie side by side in memory."""
+    (index, splines), columns = _locate(positions, nodes), weights.shape[1]
+    along_last = jnp.hstack([spline[:, None] * weights for spline in splines[-1].values()])
+    field = jnp.zeros(nodes ** len(positions) * columns, weights.dtype)
+    runs = lax.ScatterDimensionNumbers((1,), (), (0,))
+    for shift, share in _neighbours(splines[:-1]):
+        first = (index + _flat((*shift, -1), nodes))[:, None] * columns
+        field = lax.scatter_add(field, first, share * along_last, runs, mode="promise_in_bounds")
+    return field
 
 
 def _interpolate(positions: list[Array], field: Array, nodes: int) -> Array:
-    index, offsets = _locate(positions, nodes)
-    splines = [{-1: (t - 0.5) ** 2 / 2, 0: 0.75 - t * t, 1: (t + 0.5) ** 2 / 2} for t in offsets]
+    index, splines = _locate(positions, nodes)
+    known: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
     terms = [
-        math.prod(spline[k][:, None] for spline, k in zip(splines, shift, strict=True))
-        * field.at[index + _flat(shift, nodes)].get(**_IN_BOUNDS)
-        for shift in itertools.product((-1, 0, 1), repeat=len(positions))
+        share * field.at[index + _flat(shift, nodes)].get(**known)
+        for shift, share in _neighbours(splines)
     ]
     return functools.reduce(jnp.add, terms)
+
+
+def _neighbours(splines: list[dict[int, Array]]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each step to a node around the nearest, and every point's weight there as a column."""
+    for shift in itertools.product((-1, 0, 1), repeat=len(splines)):
+        yield shift, math.prod(spline[k][:, None] for spline, k in zip(splines, shift, strict=True))
 
 
 def _blur_matrix(kernel: ProductKernel, spacing: Array, nodes: int) -> Array:

@@ -137,7 +137,11 @@ class _Tiles(NamedTuple):
 
     def add(self, sums: Array, bandwidth: Array, values: Array) -> Array:
         """Sum the `values` along their rows and, off the diagonal, along their columns."""
-        along = matmul(values, self.second[:, self.d :].mT).mT
+        weights = self.second[:, self.d :]
+        if weights.shape[1] == 1:
+            along = (values * weights).sum(2)[:, None]
+        else:
+            along = matmul(values, weights.mT).mT
         down = matmul(self.first[:, self.d :], values)
         down *= (self.pairs[0] != self.pairs[1])[:, None, None]
         return sums.at[bandwidth, self.pairs.ravel()].add(jnp.vstack([along, down]), mode="drop")
