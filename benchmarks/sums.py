@@ -17,15 +17,15 @@ from benchmarks.harness import in_turns, peak_gigabytes, show, show_machine, war
 BANDWIDTH = 0.5
 
 
-def keops_sum(x, weights, bandwidth):
-    from pykeops.numpy import LazyTensor
-
+def keops_sum(x, weights, bandwidth, lazy):
     z = x / (bandwidth * 2**0.5)
-    sums = (-LazyTensor(z[:, None]).sqdist(LazyTensor(z[None]))).exp() @ weights
+    sums = (-lazy(z[:, None]).sqdist(lazy(z[None]))).exp() @ weights
     return sums / (2 * np.pi * bandwidth**2) ** (x.shape[1] / 2)
 
 
 def compare(n, d, columns, dtype):
+    from pykeops.numpy import LazyTensor
+
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(n, d)).astype(dtype), rng.random((n, columns)).astype(dtype)
 
@@ -34,7 +34,8 @@ def compare(n, d, columns, dtype):
 
     with jax.enable_x64(dtype == "float64"):
         seconds, found = warm(ours), np.asarray(ours())
-    rival = warm(keops_sum, x, weights, BANDWIDTH, repeats=3)
+    theirs = functools.partial(keops_sum, x, weights, BANDWIDTH, LazyTensor)
+    rival = warm(theirs, repeats=3)
     return {
         "n": n,
         "d": d,
@@ -43,7 +44,7 @@ def compare(n, d, columns, dtype):
         "jaxkint": n * n / seconds / 1e9,
         "PyKeOps": n * n / rival / 1e9,
         "ratio": rival / seconds,
-        "largest relative difference": abs(found / keops_sum(x, weights, BANDWIDTH) - 1).max(),
+        "largest relative difference": abs(found / theirs() - 1).max(),
     }
 
 
@@ -59,8 +60,8 @@ def gradient_sweep():
     return jax.block_until_ready(sweep(x, jnp.linspace(0.3, 0.8, 8)))
 
 
-def beside_keops(cases=None):
-    cases = cases or [(14_321, 3, c, dtype) for dtype in ("float32", "float64") for c in (1, 16)]
+def beside_keops():
+    cases = [(14_321, 3, c, dtype) for dtype in ("float32", "float64") for c in (1, 16)]
     show("Billions of pairs a second", [compare(*case) for case in cases])
 
 
