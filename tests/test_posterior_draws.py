@@ -210,7 +210,6 @@ def test_an_undeclared_edge_falls_back_and_a_declared_one_does_not(kind, rng):
     assert covers(declared.log_evidence(0), 2 * LOG_ROOT_2PI + stats.norm.logsf(-2.5))
 
 
-@pytest.mark.xfail(strict=True, reason="The shared Stein features miss an exponential tail.")
 def test_values_of_a_parameter_with_mass_at_its_bound_are_covered():
     law, covered = stats.truncnorm(-2.5, np.inf), []
     for rng in map(np.random.default_rng, range(10)):
@@ -218,6 +217,18 @@ def test_values_of_a_parameter_with_mass_at_its_bound_are_covered():
         posterior = jk.from_draws(x, normal, bounds=([-2.5, None], None))
         covered.append(covers(posterior.expect(x[:, 0]), law.mean()))
     assert sum(covered) >= 9
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_the_error_of_values_counts_a_tail_that_the_draws_did_not_reach(scored, rng):
+    # About one sample of 200 in twenty ends as short as these, so they miss by about two bars.
+    law, errors = stats.gumbel_r(), []
+    truth = law.expect(lambda t: np.logaddexp(0, 2 * t), lb=-5)
+    for x in law.ppf(rng.uniform(0, 1 - 3 / 200, size=(10, 200))):
+        scores = np.exp(-x) - 1 if scored else None
+        mean = jk.from_draws(x, law.logpdf(x), scores=scores).expect(np.logaddexp(0, 2 * x))
+        errors.append(abs(mean.value - truth) / mean.stderr)
+    assert 0.3 < np.median(errors) < 2.5
 
 
 def test_bounds_on_both_sides_and_a_table(rng):

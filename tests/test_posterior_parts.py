@@ -88,18 +88,22 @@ def test_own_features_follow_a_step_and_have_mean_zero(kink):
 def test_calibration_is_a_regression_with_held_out_residuals(rng):
     n = 4 * SEGMENTS
     features = np.r_[np.ones((1, n)), rng.normal(size=(5, n))]
-    values, outermost = rng.normal(size=(1, n)) + features[1] ** 2, np.arange(n) < 3
+    values, outermost = rng.normal(size=(1, n)) + features[1] ** 2, np.arange(n) < 4
+    values[0, :4] += [3, -3, 3, -3]
     weighting, positive = calibrate(features, [2, 5], np.full(n, 1 / n), outermost)
     found = weighting.apply(values)
     for k, size in enumerate([2, 5]):
 
-        def intercept(kept, size=size):
-            return np.linalg.lstsq(features[: size + 1, kept].T, values[0, kept])[0][0]
+        def fit(kept, size=size):
+            return np.linalg.lstsq(features[: size + 1, kept].T, values[0, kept])[0]
 
-        whole, run = intercept(slice(None)), np.arange(n) * REPLICATES // n
-        moves = whole - np.array([intercept(run != r) for r in range(REPLICATES)])
+        whole, run = fit(slice(None))[0], np.arange(n) * REPLICATES // n
+        moves = whole - np.array([fit(run != r)[0] for r in range(REPLICATES)])
         variance = (REPLICATES**2 / (REPLICATES - 1)) * moves.var()
-        squared = variance + moves.sum() ** 2 + (whole - intercept(~outermost)) ** 2
+        residuals = values[0] - fit(~outermost) @ features[: size + 1]
+        tail = (np.linalg.pinv(features[: size + 1].T)[0] * residuals)[outermost]
+        assert tail.sum() == close(whole - fit(~outermost)[0], rel=1e-9)
+        squared = variance + moves.sum() ** 2 + abs(tail).sum() ** 2
         assert found.value[k, 0] == close(whole, rel=1e-9)
         assert found.stderr[k, 0] == close(np.sqrt(squared), rel=1e-7)
         np.testing.assert_allclose(features[1 : size + 1] @ positive[k], 0, atol=1e-6)
@@ -140,6 +144,9 @@ def test_estimates_combine_by_their_errors_unless_they_disagree(rng):
     guarded = combine(first, [wrong])
     np.testing.assert_array_equal(guarded.value, first.value)
     assert (guarded.stderr > 0.3).all()
+    sound, near = (Replicated(0 * first.value + at, first.errors / 1000) for at in (0, 0.02))
+    for trusted, other in [(sound, near), (near, sound)]:
+        np.testing.assert_allclose(combine(first, [trusted, other]).value, trusted.value, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ def test_another_prior(gaussian, as_values):
     np.testing.assert_allclose(moved.plain.weights, weights, rtol=1e-4)
     assert covers(moved.log_evidence(), 2 * LOG_ROOT_2PI + 7.09 - np.log(2) / 2)
     row = moved.summary().loc["x[0]"]
-    assert abs(row["sd"] - 0.5**0.5) < 3 * row["sd_stderr"] < 0.006
+    assert abs(row["sd"] - 0.5**0.5) < min(3 * row["sd_stderr"], 0.003)
+    assert row["sd_stderr"] < (0.005 if as_values else 0.002)
     assert moved.resample(0, 20_000)[:, 0].mean() == close(0.3, abs=0.01)
     back = moved.reweight(lambda x: -log_ratio(x))
     assert covers(back.expect(lambda x: x**2), 1)

@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxkint.loops import careful_arithmetic, each, in_chunks, iterate, of_one_kind, when
 from jaxkint.numerics import Numbers, interpolate, is_traced, namespace, safe_divide, safe_sqrt
-from jaxkint.posterior.estimators import Lines, Question, find_lines, plain_mean, posterior_mean
+from jaxkint.posterior.estimators import Question, plain_mean, posterior_mean
 from jaxkint.posterior.fit import PosteriorFit
+from jaxkint.posterior.lines import Lines, find_lines
 from jaxkint.results.replicates import Replicated
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.results.tails import MIN_EVENTS, has_heavy_tail

@@ -7,8 +7,8 @@ import numpy as np
 from jaxkint.loops import each, stack, take, when
 from jaxkint.numerics import Numbers, interpolate, namespace
 from jaxkint.posterior.fit import ModeFit, PosteriorFit, Ratio
-from jaxkint.posterior.mode import Mode
-from jaxkint.posterior.stein import Directions, fit_control_variate
+from jaxkint.posterior.lines import Lines, past_range
+from jaxkint.posterior.stein import fit_control_variate
 from jaxkint.results.replicates import Replicated, combine, replicated_mean
 from jaxkint.weights.calibration import Weighting
 
@@ -16,17 +16,6 @@ from jaxkint.weights.calibration import Weighting
 _RESOLUTION = 0.5
 # The map and a question's own features work in float32.
 _SINGLE_ROUNDING = float(np.finfo(np.float32).eps)
-
-
-class Lines(NamedTuple):
-    """For each of k functions, the line that its own Stein features lie along, in one mode."""
-
-    t: Numbers
-    slopes: Numbers
-    #: The fitted law's slopes at the draws, and the line and those slopes at the proposals.
-    fitted: tuple[Numbers, Numbers, Numbers] | None
-    #: The function's values and t at the draws, each sorted. They pair off if it rises along t.
-    ranked: tuple[Numbers, Numbers]
 
 
 class Question(NamedTuple):
@@ -42,24 +31,6 @@ class Question(NamedTuple):
     located: Numbers
     #: The value between the step's two sides, if that is not the threshold.
     between: Numbers | None = None
-
-
-def find_lines(fit: PosteriorFit, values: Numbers, proposed: bool) -> Lines | None:
-    """For the functions with these `values` at the draws, stacked over the modes."""
-    if fit.modes.directions is None:
-        return None
-
-    def one(mode: Mode, directions: Directions) -> Lines:
-        xp, slopes = namespace(mode), directions.slopes
-        f, x = values[:, mode.layout.rows], mode.draws.x
-        u = directions.line(x, mode.layout.weights.astype(x.dtype), f.astype(x.dtype))
-        t, new = u @ x, mode.proposals.placed
-        fitted = None
-        if proposed:
-            fitted = slopes(u, mode.draws.scores), u @ new.x, slopes(u, new.scores)
-        return Lines(t, slopes(u, mode.scores), fitted, (xp.sort(f, axis=1), xp.sort(t, axis=1)))
-
-    return each(one, fit.modes.mode, fit.modes.directions)
 
 
 def plain_mean(fit: PosteriorFit, question: Question) -> Replicated:
@@ -121,36 +92,37 @@ def _mode_mean(
     from_values: list[Replicated] = []
     if proposed is not None:
         barred = abs(proposed @ bridge.unexplored - plain.value * bridge.unexplored.sum())
-        past = abs(abs(_past_range(proposed, f)) @ bridge.at_proposals)
+        past = abs(abs(past_range(proposed, f)) @ bridge.at_proposals)
         mapped = bridge.correct(weights, f, f, proposed)
         from_values.append(mapped.with_bias(unresolved=finest, inexact=rounding))
+    elif lines is not None:
+        past = lines.depth * lines.at_ends(centred) * ~question.is_event
     from_values += _weighted(part.weights.smoothed, f, counting + barred + past)
     trusted = combine(plain.with_bias(unresolved=counting + barred + past), from_values)
 
-    # Weights may grow faster in the tails than the shared features can follow.
-    steep = (ratio is not None) | (part.mode.outermost > 0)
-    from_scores = _weighted(part.weights.calibrated, f, counting + barred + steep * past)
-    if lines is not None:
+    from_scores: list[Replicated] = []
+    if lines is not None and lines.slopes is not None:
         own, *both = _with_own_features(question, part, lines, f, proposed)
         own = own.with_bias(unresolved=counting * ~question.located + barred, inexact=rounding)
         from_scores += [own, *(b.with_bias(unresolved=finest, inexact=rounding) for b in both)]
+        # Weights may grow faster in the tails than the shared features can follow.
+        steep = (ratio is not None) | (part.mode.outermost > 0)
+        growth = xp.maximum(lines.exposure / part.mode.outer_draw, 1)
+        unresolved = counting + barred + steep * past * (proposed is not None)
+        from_scores += _weighted(part.weights.calibrated, f, unresolved, growth)
     found = combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
     if ratio is None or proposed is not None:
         return found
     return found.with_bias(unresolved=ratio.excess * abs(centred).max(1) * weights.max())
 
 
-def _weighted(weighting: Weighting | None, f: Numbers, unresolved: Numbers) -> list[Replicated]:
+def _weighted(
+    weighting: Weighting | None, f: Numbers, unresolved: Numbers, growth: Numbers = 1.0
+) -> list[Replicated]:
     if weighting is None:
         return []
-    sets = weighting.apply(f).with_bias(unresolved=unresolved)
+    sets = weighting.apply(f, growth).with_bias(unresolved=unresolved)
     return [take(sets, k) for k in range(len(weighting.maps))]
-
-
-def _past_range(new: Numbers, known: Numbers) -> Numbers:
-    """Row by row, how far each of `new` lies outside the range of `known`."""
-    ends = (end(1, keepdims=True).astype(new.dtype) for end in (known.min, known.max))
-    return new - namespace(new, known).clip(new, *ends)
 
 
 def _with_own_features(
@@ -161,18 +133,19 @@ def _with_own_features(
     kink = xp.where(question.is_event, interpolate(question.threshold, *lines.ranked), 0)
     if proposed is not None and lines.fitted is not None:
         kink = _sharpened(kink, lines.fitted[1], proposed, question)
-    single = (a.astype(np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
+    single = (xp.asarray(a, np.float32) for a in (lines.t, kink, lines.slopes, weights, f))
     model, fitted = fit_control_variate(*single)
     own = replicated_mean(weights, f - fitted)
     if proposed is None or lines.fitted is None:
-        return [own]
+        outermost = lines.at_ends(f - fitted - own.value[:, None])
+        return [own.with_bias(unresolved=lines.exposure * outermost)]
     # The same model with q's scores has mean zero under q, and takes from the proposals what it
     # takes from the draws. Only the product of the two misfits is then left.
     slopes, new_t, new_slopes = lines.fitted
     rest = proposed - model.at(new_t, new_slopes)
     both = part.bridge.correct(weights, f - fitted, f - model.at(lines.t, slopes), rest)
     # Past the last draw on the line, only the proposals show how the model extrapolates.
-    outside = (rest - own.value[:, None].astype(rest.dtype)) * (_past_range(new_t, lines.t) != 0)
+    outside = (rest - own.value[:, None].astype(rest.dtype)) * (past_range(new_t, lines.t) != 0)
     return [one.with_bias(unresolved=outside @ part.bridge.at_proposals) for one in (own, both)]
 
 

@@ -98,6 +98,11 @@ class Mode(NamedTuple):
     diverged: Numbers = np.False_
 
     @property
+    def outer_draw(self) -> Numbers:
+        """The mass that one independent draw in the tails stands for."""
+        return namespace(self).maximum(1 / self.count, self.outermost)
+
+    @property
     def log_ratio(self) -> Numbers:
         """log p - log q at the draws."""
         return self.log_density - self.draws.log_density

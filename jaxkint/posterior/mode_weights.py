@@ -68,8 +68,7 @@ def weigh(
         leaders = solve_lower(whiten, np.eye(d, dtype=x.dtype))[first]
         features, sizes = shared_features(whiten @ x, g, x, slopes, leaders, equal)
         if sizes:
-            one = xp.maximum(1 / mode.count, mode.outermost)
-            share = xp.minimum(min(2 * d, _MAX_OUTERMOST) * one, _MAX_OUTERMOST_SHARE)
+            share = xp.minimum(min(2 * d, _MAX_OUTERMOST) * mode.outer_draw, _MAX_OUTERMOST_SHARE)
             ordered = xp.sort(mode.log_density)
             outermost = (mode.log_density <= xp.quantile(ordered, share)) & (
                 mode.log_density < ordered[n // 16]

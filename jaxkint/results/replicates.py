@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkint.loops import iterate, stack
+from jaxkint.loops import iterate, stack, take
 from jaxkint.numerics import Numbers, namespace, safe_divide, safe_sqrt
 
 #: The draws are cut into this many runs, and the new points come in this many independent sets.
@@ -95,10 +95,17 @@ class Replicated(NamedTuple):
 
 
 def combine(trusted: Replicated, others: Sequence[Replicated]) -> Replicated:
-    """The mixture of least held-out error, of `trusted` and of the `others` that agree with it."""
+    """The mixture of least held-out error, of `trusted` and of some of the `others`.
+
+    They come in order of trust. As in Lepski's method, each must agree with those kept before it.
+    """
     xp, every = namespace(trusted, others), stack([trusted, *others])
     claims = xp.nan_to_num((every.errors**2).sum(-1), nan=np.inf, posinf=np.inf)
-    usable = every.agrees_with(trusted) & (claims < np.inf)
+    kept: list[Numbers] = []
+    for k, agreed in enumerate(take(every, np.s_[:, None]).agrees_with(every)):
+        objections = [kept[j] & ~agreed[j] for j in range(1, k)]
+        kept.append(agreed[0] & (claims[k] < np.inf) & (sum(objections) == 0))
+    usable = xp.stack(kept)
     values = xp.where(usable, every.value, trusted.value)
     errors = xp.where(usable[..., None], every.errors, trusted.errors)
     # A probe gives the size of a bias and not its sign, so two must not cancel.

@@ -14,24 +14,28 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.results.replicates import REPLICATES, SEGMENTS, Replicated
 
 _POSITIVE_STEPS = 40
+# The outermost points' residuals are summed in groups, so that they seldom cancel by chance.
+_TAIL_GROUPS = 4
 
 
 class Weighting(NamedTuple):
     """Several sets of weights for n points in blocks, and the linear maps to their errors.
 
-    `maps` is ``(sets, SEGMENTS + 2, n)``: the weights, each block's sum of weighted held-out
-    residuals, and one probe for what the points do not resolve.
+    `maps` is ``(sets, 1 + SEGMENTS + probes, n)``: the weights, each block's sum of weighted
+    held-out residuals, and probes whose sizes add up to what the points do not resolve.
     """
 
     maps: Numbers
 
-    def apply(self, values: Numbers) -> Replicated:
-        """Estimates ``(sets, k)`` for `values` of shape ``(k, n)``."""
+    def apply(self, values: Numbers, growth: Numbers = 1.0) -> Replicated:
+        """Estimates ``(sets, k)`` for `values` ``(k, n)``. The probes count `growth` times."""
         flat = values @ self.maps.reshape(-1, values.shape[1]).T
         sums = flat.reshape(len(values), len(self.maps), -1).swapaxes(0, 1)
-        blocks = sums[..., 1:-1]
+        blocks, probed = sums[..., 1 : 1 + SEGMENTS], abs(sums[..., 1 + SEGMENTS :]).sum(-1)
         # Held-out residuals average to minus the bias that fitting on the same points brings.
-        return Replicated.of(sums[..., 0], blocks, fitting=blocks.sum(-1), unresolved=sums[..., -1])
+        return Replicated.of(
+            sums[..., 0], blocks, fitting=blocks.sum(-1), unresolved=growth * probed
+        )
 
 
 def calibrate(
@@ -82,7 +86,8 @@ def calibrate(
     residuals = each(held_out, grams, blocks).reshape(SEGMENTS, len(sizes), n)
     few = xp.argsort(~outermost)[: n // REPLICATES]
     outer = rooted[:, few] * outermost[few]
-    tail = held_out(outer @ outer.T, outermost[None])
+    group = (outermost.cumsum() - 1) * _TAIL_GROUPS // xp.maximum(outermost.sum(), 1)
+    tail = held_out(outer @ outer.T, outermost & (group == np.arange(_TAIL_GROUPS)[:, None]))
     maps = xp.concatenate([weights[None], residuals, tail]).swapaxes(0, 1)
 
     def ascend(step: Numbers, state: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
