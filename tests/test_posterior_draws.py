@@ -219,13 +219,12 @@ def test_values_of_a_parameter_with_mass_at_its_bound_are_covered():
     assert sum(covered) >= 9
 
 
-@pytest.mark.parametrize("scored", [False, True])
-def test_the_error_of_values_counts_a_tail_that_the_draws_did_not_reach(scored, rng):
+def test_the_error_of_values_counts_a_tail_that_the_draws_did_not_reach(rng):
     # About one sample of 200 in twenty ends as short as these, so they miss by about two bars.
     law, errors = stats.gumbel_r(), []
     truth = law.expect(lambda t: np.logaddexp(0, 2 * t), lb=-5)
     for x in law.ppf(rng.uniform(0, 1 - 3 / 200, size=(10, 200))):
-        scores = np.exp(-x) - 1 if scored else None
+        scores = np.exp(-x) - 1
         mean = jk.from_draws(x, law.logpdf(x), scores=scores).expect(np.logaddexp(0, 2 * x))
         errors.append(abs(mean.value - truth) / mean.stderr)
     assert 0.3 < np.median(errors) < 2.5

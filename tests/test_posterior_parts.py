@@ -178,6 +178,21 @@ def test_rounding_in_one_corner_is_no_defect(rng):
     assert score_defect(x, evaluate(x)[0], evaluate) < 1e-4
 
 
+def test_a_clump_is_a_mode_only_if_the_density_dips_on_the_way_to_it(rng):
+    far = np.array([0, 9.0])
+    x = np.r_[rng.normal(size=(2000, 2)), far + rng.normal(size=(14, 2)) * [3, 0.01]]
+
+    def one_peak(x):
+        return stats.t(3).logpdf(x).sum(1)
+
+    def two_peaks(x):
+        return np.logaddexp(one_peak(x), stats.norm(far, [3, 0.01]).logpdf(x).sum(1) - 5)
+
+    assert find_modes(x, one_peak(x))[0] is not None
+    assert find_modes(x, one_peak(x), lambda x: (one_peak(x), None))[0] is None
+    assert np.bincount(find_modes(x, two_peaks(x), lambda x: (two_peaks(x), None))[1]).min() == 14
+
+
 def test_a_chain_that_lingers_in_a_tail_has_one_mode(rng):
     for _ in range(40):
         steps = signal.lfilter([0.6], [1, -0.8], rng.normal(size=(1000, 3)), axis=0)

@@ -1,5 +1,7 @@
 """The search for separated modes. Their number sets shapes, so it needs known values."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import special
 
@@ -22,11 +24,17 @@ _VALLEY_BY_CHANCE = 1e-7
 _FACING = 4
 # The density falls away from the centre of a real mode, but not from a clump in a tail.
 _MAX_RADIAL_CORRELATION = -0.3
+# A cluster with less than this share of the draws may be such a clump, and is walked from.
+_MAX_CLUMP_SHARE, _STEPS = 0.05, 32
 
 
-def find_modes(points: np.ndarray, log_density: np.ndarray) -> tuple[Partition | None, np.ndarray]:
+def find_modes(
+    points: np.ndarray, log_density: np.ndarray, density: Callable | None = None
+) -> tuple[Partition | None, np.ndarray]:
     """For `points` of shape ``(n, d)``: the split, if there is one, and the mode of each row."""
     clusters = _clusters(points, log_density)
+    if density is not None:
+        clusters = [rows for rows in clusters if not _is_slope(rows, clusters, points, density)]
     while len(clusters) > 1:
         partition = _partition([points[rows].T for rows in clusters])
         shares = np.exp(partition.log_shares(points.T))
@@ -38,6 +46,18 @@ def find_modes(points: np.ndarray, log_density: np.ndarray) -> tuple[Partition |
             return partition, np.sum(shares.cumsum(0)[:-1] < uniform, axis=0)
         del clusters[purity.argmin()]
     return None, np.zeros(len(points), int)
+
+
+def _is_slope(
+    rows: np.ndarray, clusters: list[np.ndarray], points: np.ndarray, density: Callable
+) -> bool:
+    """Whether a small cluster joins a larger one, by a line on which the density never dips."""
+    larger = [points[other].mean(0) for other in clusters if len(other) > len(rows)]
+    if not larger or len(rows) >= _MAX_CLUMP_SHARE * sum(map(len, clusters)):
+        return False
+    lines = np.linspace(points[rows].mean(0), np.array(larger), _STEPS)
+    values = density(lines.reshape(-1, points.shape[1]))[0].reshape(_STEPS, -1)
+    return bool((values[1:] > values[0]).all(0).any())
 
 
 def _partition(clusters: list[np.ndarray]) -> Partition:

@@ -107,7 +107,7 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Poste
     points, values, scores = arrays
     partition, labels = None, np.zeros(n, int)
     if searched and draws.can_reweight:
-        partition, labels = find_modes(points, values)
+        partition, labels = find_modes(points, values, density)
     groups = [np.flatnonzero(labels == k) for k in range(labels.max() + 1)]
     layouts = stack([lay_out(rows, max(map(len, groups))) for rows in groups])
     layouts = jax.tree.map(xp.asarray, layouts)
