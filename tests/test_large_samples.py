@@ -61,6 +61,17 @@ def test_grid_under_jit_vmap_and_grad(rng):
         np.testing.assert_allclose(grid, exact, atol=5e-3 * abs(exact).max())
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_sweep_on_the_grid(rng):
+    x = jnp.asarray(rng.standard_t(2, 1000))
+
+    def slopes(backend):
+        sweep = jax.vmap(lambda h: jnp.log(jk.kernel_sum(x, h, backend=backend)).mean())
+        return jax.grad(lambda h: sweep(h).sum())(jnp.array([0.1, 0.4]))
+
+    np.testing.assert_allclose(slopes("grid"), slopes("exact"), rtol=5e-3)
+
+
 def test_small_leave_one_out_densities_stay_right_on_the_grid(rng, limits_of_a_cpu):
     x = rng.standard_t(4, (60_000, 2))
     assert operator.uses_grid("auto", jk.Gaussian(), len(x), len(x), 2)

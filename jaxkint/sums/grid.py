@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from equinox.internal import unvmap_any
 from jax import Array, lax
 
 from jaxkint.batching import one_at_a_time
@@ -34,6 +35,14 @@ _BATCH_GROUPS = 64
 # The grid's error is a share of the own term, so a leave-one-out sum below this many own terms
 # is computed exactly instead.
 _MIN_NEIGHBOURS = 2.0
+
+
+def _if_any(needed: Array, step: Callable[[], Any], otherwise: Any) -> Any:
+    """Under ``vmap``, every member takes the `step` or none does, so it must be harmless.
+
+    JAX would otherwise always take both branches, in a way that it cannot differentiate in reverse.
+    """
+    return lax.cond(unvmap_any(needed), step, lambda: otherwise)
 
 
 def _locate(positions: list[Array], nodes: int) -> tuple[Array, list[dict[int, Array]]]:
@@ -127,9 +136,9 @@ def _on_windows(
     half_width = jnp.where(fits, jnp.inf, step * (nodes - 5) / 2 - reach)
     step, half_width, middle = lax.stop_gradient((step, half_width, (low + high) / 2))
 
-    def lay_window(total: Array, waiting: Array) -> tuple[Array, Array, Array]:
+    def lay_window(total: Array, waiting: Array, wanted: Array) -> tuple[Array, Array, Array]:
         centre = jnp.where(fits, middle, lax.stop_gradient(_busiest(points, waiting, half_width)))
-        covered = waiting & functools.reduce(
+        covered = (wanted & waiting) & functools.reduce(
             jnp.logical_and, [jnp.abs(points[:, k] - centre[k]) <= half_width[k] for k in range(d)]
         )
         rows, others = (
@@ -143,7 +152,7 @@ def _on_windows(
 
     @jax.checkpoint
     def next_window(state: tuple[Array, Array, Array], _: None) -> tuple[tuple, None]:
-        return lax.cond(state[2], lambda: lay_window(*state[:2]), lambda: state), None
+        return _if_any(state[2], lambda: lay_window(*state), state), None
 
     start = (
         jnp.zeros((len(points), weights.shape[1]), weights.dtype),
@@ -153,10 +162,8 @@ def _on_windows(
 
     # Most calls need one window, and skipping the rest by the group saves copying the state.
     def next_group(state: tuple, _: None) -> tuple[tuple, None]:
-        return lax.cond(
-            state[2],
-            lambda: lax.scan(next_window, state, length=_WINDOWS_PER_GROUP)[0],
-            lambda: state,
+        return _if_any(
+            state[2], lambda: lax.scan(next_window, state, length=_WINDOWS_PER_GROUP)[0], state
         ), None
 
     return lax.scan(jax.checkpoint(next_group), start, length=_WINDOWS_PER_GROUP)[0][:2]
@@ -173,7 +180,7 @@ def _finish_exactly(
 
     def unless_empty(function: Callable, chosen: Array) -> Array:
         nothing = jnp.zeros((*chosen.shape, weights.shape[1]), weights.dtype)
-        return lax.cond(chosen.ravel()[0] < m, jax.checkpoint(function), lambda _: nothing, chosen)
+        return _if_any(chosen.ravel()[0] < m, lambda: jax.checkpoint(function)(chosen), nothing)
 
     def batch(chosen: Array) -> Array:
         some = jax.tree.map(lambda a: a[jnp.minimum(chosen, m - 1)], rows)
@@ -195,4 +202,4 @@ def grid_sum(kernel: ProductKernel, rows: Rows, sources: Array, weights: Array) 
         total -= own
         waiting |= jnp.abs(total[:, 0]) < _MIN_NEIGHBOURS * jnp.abs(own[:, 0])
     finish = functools.partial(_finish_exactly, kernel, rows, sources, weights, total, waiting)
-    return lax.cond(waiting.any(), finish, lambda: total)
+    return _if_any(waiting.any(), finish, total)
