@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dense
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.pallas import mosaic_gpu
 
 import jaxkint as jk
 from jaxkint.sums import hopper
@@ -55,6 +58,20 @@ def test_the_kernel_for_hopper_gpus_lowers(x64, monkeypatch):
     with jax.enable_x64(x64):
         assert "mosaic_gpu" in lowered(jk.Gaussian()).mlir_module()
         assert "mosaic_gpu" not in lowered(jk.Gaussian(4)).mlir_module()
+
+
+def test_the_kernel_for_hopper_gpus_in_the_interpreter(rng, monkeypatch):
+    # Several tiles, shares and runs, each with padding.
+    for name, value in {"_RUN": 4, "_MAX_ROWS": 2, "_BLOCKS": 8}.items():
+        monkeypatch.setattr(hopper, name, value)
+    at, x, weights = (rng.random(shape, "float32") for shape in [(2, 300, 2), (11, 2), (11, 3)])
+    widths = np.float32(rng.uniform(0.3, 1, (300, 1)) * [1, 2])
+    skipped = np.sort(rng.integers(11, size=300, dtype="int32"))
+    with mosaic_gpu.force_gpu_interpret_mode():
+        sums = jax.vmap(lambda at: hopper.gaussian_sum(at, 1 / widths, skipped, x, weights))(at)
+    matrix = dense.KERNELS["gaussian"][1]((at[:, :, None] - x) / widths[:, None])
+    matrix[:, np.arange(300), skipped] = 0
+    np.testing.assert_allclose(sums, matrix @ weights, rtol=1e-5)
 
 
 def test_four_simulated_devices():
