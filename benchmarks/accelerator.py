@@ -19,7 +19,6 @@ from benchmarks.sums import BANDWIDTH, equation_4, keops_sum
 def beside_keops(n, d, columns):
     """Both start and end with arrays on the device."""
     import torch
-    from pykeops.torch import LazyTensor
 
     rng = np.random.default_rng(0)
     arrays = rng.normal(size=(n, d)).astype("f"), rng.random((n, columns)).astype("f")
@@ -29,7 +28,7 @@ def beside_keops(n, d, columns):
         return jk.kernel_sum(x, BANDWIDTH, weights=weights, backend="exact")
 
     def rival():
-        return keops_sum(*theirs, BANDWIDTH, LazyTensor), torch.cuda.synchronize()
+        return keops_sum(*theirs, BANDWIDTH, "torch"), torch.cuda.synchronize()
 
     calls = {"eager": ours, "jit": jax.jit(ours)}
     jobs = {name: functools.partial(call, *mine) for name, call in calls.items()}

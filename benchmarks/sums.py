@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import functools
+import importlib
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,15 +18,14 @@ from benchmarks.harness import in_turns, peak_gigabytes, show, show_machine, war
 BANDWIDTH = 0.5
 
 
-def keops_sum(x, weights, bandwidth, lazy):
+def keops_sum(x, weights, bandwidth, arrays="numpy"):
+    lazy = importlib.import_module(f"pykeops.{arrays}").LazyTensor
     z = x / (bandwidth * 2**0.5)
     sums = (-lazy(z[:, None]).sqdist(lazy(z[None]))).exp() @ weights
     return sums / (2 * np.pi * bandwidth**2) ** (x.shape[1] / 2)
 
 
 def compare(n, d, columns, dtype):
-    from pykeops.numpy import LazyTensor
-
     rng = np.random.default_rng(0)
     x, weights = rng.normal(size=(n, d)).astype(dtype), rng.random((n, columns)).astype(dtype)
 
@@ -34,7 +34,7 @@ def compare(n, d, columns, dtype):
 
     with jax.enable_x64(dtype == "float64"):
         seconds, found = warm(ours), np.asarray(ours())
-    theirs = functools.partial(keops_sum, x, weights, BANDWIDTH, LazyTensor)
+    theirs = functools.partial(keops_sum, x, weights, BANDWIDTH)
     rival = warm(theirs, repeats=3)
     return {
         "n": n,
