@@ -193,6 +193,16 @@ def test_a_clump_is_a_mode_only_if_the_density_dips_on_the_way_to_it(rng):
     assert np.bincount(find_modes(x, two_peaks(x), lambda x: (two_peaks(x), None))[1]).min() == 14
 
 
+def test_a_rare_wide_mode_round_a_narrow_one_is_kept(rng):
+    x = rng.normal(size=(2000, 8)) * np.where(np.arange(2000) % 40, 1, 10)[:, None]
+
+    def density(x):
+        narrow, wide = (stats.norm(0, scale).logpdf(x).sum(1) for scale in (1, 10))
+        return np.logaddexp(narrow, wide - np.log(39)), None
+
+    assert np.bincount(find_modes(x, density(x)[0], density)[1]).min() == 50
+
+
 def test_a_chain_that_lingers_in_a_tail_has_one_mode(rng):
     for _ in range(40):
         steps = signal.lfilter([0.6], [1, -0.8], rng.normal(size=(1000, 3)), axis=0)

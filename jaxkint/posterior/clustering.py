@@ -51,13 +51,20 @@ def find_modes(
 def _is_slope(
     rows: np.ndarray, clusters: list[np.ndarray], points: np.ndarray, density: Callable
 ) -> bool:
-    """Whether a small cluster joins a larger one, by a line on which the density never dips."""
-    larger = [points[other].mean(0) for other in clusters if len(other) > len(rows)]
-    if not larger or len(rows) >= _MAX_CLUMP_SHARE * sum(map(len, clusters)):
+    """Whether a small cluster lies beside a larger one, with no dip in the density between."""
+    if len(rows) >= _MAX_CLUMP_SHARE * sum(map(len, clusters)):
         return False
-    lines = np.linspace(points[rows].mean(0), np.array(larger), _STEPS)
-    values = density(lines.reshape(-1, points.shape[1]))[0].reshape(_STEPS, -1)
-    return bool((values[1:] > values[0]).all(0).any())
+
+    def rises_to(larger: np.ndarray) -> bool:
+        centre, scale = centre_and_spread(points[larger].T)
+        offsets = (points[rows].T - centre) / scale
+        # A wide mode round a narrow one has no dip either, but lies on every side of it.
+        if (offsets.mean(1) @ offsets).min() < 0:
+            return False
+        values = density(np.linspace(points[rows].mean(0), centre[:, 0], _STEPS))[0]
+        return bool((values[1:] > values[0]).all())
+
+    return any(rises_to(other) for other in clusters if len(other) > len(rows))
 
 
 def _partition(clusters: list[np.ndarray]) -> Partition:
