@@ -77,6 +77,7 @@ def test_the_default_counts_the_stored_kernel_of_its_weights():
     assert jk.Surrogate().entries(2048, 2) > 2048**2
 
 
+@pytest.mark.slow
 def test_a_study_of_the_terms_keeps_few_grids_at_once(monkeypatch):
     def measure(function):
         def run(*arguments):

@@ -34,6 +34,7 @@ def test_it_sees_the_users_own_units_and_gets_the_papers_error_bar(bandwidth, rn
     assert results[0].stderr == close(results[1].stderr, rel=0.01)
 
 
+@pytest.mark.slow
 def test_it_runs_in_studies_selection_and_gradients(rng):
     methods = {"own": OwnPlugIn(), "built in": jk.PlugIn()}
     problem = jk.catalogue(1)["bump"]

@@ -74,6 +74,7 @@ def test_the_kernel_for_hopper_gpus_in_the_interpreter(rng, monkeypatch):
     np.testing.assert_allclose(sums, matrix @ weights, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_four_simulated_devices():
     subprocess.run(SCRIPT, check=True, timeout=300)
 

@@ -98,6 +98,7 @@ def test_pooling_changes_the_result_by_less_than_its_error_bar(rng, monkeypatch)
 
 
 @pytest.mark.parametrize(("d", "most"), [(1, 1e-4), (2, 2e-4), (3, 3e-3)])
+@pytest.mark.slow
 def test_default_stays_robust_when_pooled(d, most, rng):
     for x in (rng.normal(size=(N, d)), awkward(rng, d), rng.normal(size=(N, d)).round(1)):
         result = jk.integrate(norm.pdf(x, 0.1, 0.5).prod(1), x)

@@ -210,6 +210,7 @@ def test_an_undeclared_edge_falls_back_and_a_declared_one_does_not(kind, rng):
     assert covers(declared.log_evidence(0), 2 * LOG_ROOT_2PI + stats.norm.logsf(-2.5))
 
 
+@pytest.mark.slow
 def test_values_of_a_parameter_with_mass_at_its_bound_are_covered():
     law, covered = stats.truncnorm(-2.5, np.inf), []
     for rng in map(np.random.default_rng, range(10)):
@@ -268,6 +269,7 @@ def test_stored_evidence_on_a_funnel(d, rng):
     assert evidence.ok and covers(evidence, 0)
 
 
+@pytest.mark.slow
 def test_a_hierarchy_of_a_hundred_parameters(rng):
     def log_density(p):
         return -(p[-1] ** 2) / 0.18 + log_gamma(p[:-1] - p[-1])

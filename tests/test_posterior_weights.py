@@ -166,6 +166,7 @@ def test_a_ratio_that_the_draws_cannot_bear_is_flagged(gaussian):
         gaussian.reweight(lambda x: x)
 
 
+@pytest.mark.slow
 def test_reweighting_under_vmap_and_grad(gaussian):
     def mean(shift):
         found = gaussian.reweight(lambda x: shift * x[0]).expect(lambda x: x[0])

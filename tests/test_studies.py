@@ -58,6 +58,7 @@ def test_importance_sampling_has_the_monte_carlo_rate(data):
     assert jk.fit_rates(data, "B", along="bandwidth").rate.values == close([2, 2], abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_users_problem_with_the_default_and_error_bars():
     own = jk.Problem(jnp.sin, dist.Uniform(0, jnp.pi), 2.0, (0, np.pi))
     result = jk.study(
@@ -224,6 +225,7 @@ def test_gradient_search_finds_the_tilt(rng):
     assert choice.descent.min() < choice.criterion.min() - 0.01
 
 
+@pytest.mark.slow
 def test_simulation_validation_beats_the_rule_of_thumb():
     problem, errors = jk.catalogue(1)["bump"], []
     options = {"method": jk.LeaveOneOut(), "bounds": problem.support}

@@ -100,6 +100,7 @@ def test_vmap_over_samples_and_bandwidths_isolates_a_bad_element(rng):
         np.testing.assert_allclose(density[k], dense.loo_density(x[k], h[k]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradient_memory_is_far_below_a_matrix():
     def estimate(h, x):
         return jk.integrate(x[:, 0], x, method=jk.LeaveOneOut(), bandwidth=h).value

@@ -114,6 +114,7 @@ def test_two_peaks_in_two_clusters_are_left_to_the_weights(gap, rng):
 
 
 @pytest.mark.parametrize(("power", "order"), [(1, -0.95), (3, -1.7)])
+@pytest.mark.slow
 def test_the_error_falls_faster_for_a_smoother_function(power, order, rng):
     # The plain average has the order -1/2 for both.
     sizes, truth = [64, 256, 1024], 2 / ((power + 1) * (power + 2))
@@ -328,6 +329,7 @@ def test_derivatives_in_a_parameter(rng):
     assert jax.grad(jax.grad(integral))(1.0) == close((np.e - 2) / 2, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_agree_with_an_eager_call_and_spoil_only_bad_elements(rng):
     x = rng.normal(size=(3, 128, 2)).astype(np.float32)
     x[1, 5, 0] = np.nan
