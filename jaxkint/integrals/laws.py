@@ -191,7 +191,8 @@ def as_nodes(target: Product | Cloud) -> tuple[Numbers, Numbers]:
         return target.nodes.reshape(-1, d), target.weights.ravel()
     xp, levels = namespace(target), uniform_points(d, NODES_TO_MATCH)
     below = xp.cumsum(target.weights, axis=0)[:-1]
-    columns = [target.nodes[xp.searchsorted(below[:, k], levels[:, k]), k] for k in range(d)]
+    nodes = xp.asarray(target.nodes)
+    columns = [nodes[xp.searchsorted(below[:, k], levels[:, k]), k] for k in range(d)]
     return xp.stack(columns, axis=1), xp.ones(len(levels)) / len(levels)
 
 
