@@ -57,7 +57,7 @@ def jobs(shrink):
 
 
 def million_points(shrink):
-    """The largest sample that an accelerator sums exactly by default."""
+    """Once padded, they are just enough for the grid."""
     x = jax.random.normal(jax.random.key(0), (1_000_000 // shrink, 3))
     estimate = jax.jit(equation_4)
     seconds, value = warm(estimate, x, 0.3, repeats=3), estimate(x, 0.3)

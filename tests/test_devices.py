@@ -36,7 +36,8 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_lowers_for_accelerators_at_full_precision(job):
+def test_lowers_for_accelerators_at_full_precision(job, monkeypatch):
+    monkeypatch.setattr(hopper, "_is_default_device", lambda: False)
     n, function = JOBS[job]
     exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(jnp.ones((n, 2)))
     products = re.findall(r"stablehlo\.dot_general.*", exported.mlir_module())

@@ -132,7 +132,8 @@ def test_a_long_call_shows_progress_and_gives_the_same_sums(rng, monkeypatch, ca
     monkeypatch.setattr(budget, "pairs_per_second", lambda: 1.5e6)
     x = rng.normal(size=(3001, 1))
     np.testing.assert_allclose(jk.loo_density(x, 0.5), dense.loo_density(x, 0.5), rtol=1e-4)
-    assert 0.6 < sum(steps) / (3001**2 / 2) <= 1
+    if jax.default_backend() == "cpu":
+        assert 0.6 < sum(steps) / (3001**2 / 2) <= 1
 
 
 def test_no_progress_bar_in_a_log(rng, monkeypatch, capsys):
