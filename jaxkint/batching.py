@@ -1,12 +1,12 @@
 """Run the members of a batch side by side, as many as fit in a budget of memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxkint.loops import even_chunks, joined_chunks
 
@@ -23,6 +23,16 @@ def in_batches(function: Callable[..., Any], entries: int, *stacked: Any) -> Any
         return lax.map(lambda member: function(*member), stacked)
     steps = jax.tree.map(lambda a: jnp.asarray(a)[even_chunks(count, size)], stacked)
     return joined_chunks(lax.map(lambda some: jax.vmap(function)(*some), steps), count)
+
+
+def joined_members(count: int, arrays: tuple, is_batched: Sequence[Any]) -> tuple:
+    """For a batching rule: `count` members, each with its own first axis, along one such axis."""
+
+    def joined(array: Array, batched: bool) -> Array:
+        whole = array if batched else jnp.broadcast_to(array, (count, *array.shape))
+        return lax.collapse(whole, 0, 2)
+
+    return jax.tree.map(joined, arrays, tuple(is_batched))
 
 
 def members_at_once(entries: int) -> int:

@@ -141,11 +141,11 @@ def _with_own_features(
         return [own.with_bias(unresolved=lines.exposure * outermost)]
     # The same model with q's scores has mean zero under q, and takes from the proposals what it
     # takes from the draws. Only the product of the two misfits is then left.
-    slopes, new_t, new_slopes = lines.fitted
+    slopes, new_t, new_slopes, is_past = lines.fitted
     rest = proposed - model.at(new_t, new_slopes)
     both = part.bridge.correct(weights, f - fitted, f - model.at(lines.t, slopes), rest)
     # Past the last draw on the line, only the proposals show how the model extrapolates.
-    outside = (rest - own.value[:, None].astype(rest.dtype)) * (past_range(new_t, lines.t) != 0)
+    outside = (rest - own.value[:, None].astype(rest.dtype)) * is_past
     return [one.with_bias(unresolved=outside @ part.bridge.at_proposals) for one in (own, both)]
 
 

@@ -26,8 +26,9 @@ class Lines(NamedTuple):
     #: That mass, with each part counted by how far a residual has grown there.
     exposure: Numbers
     slopes: Numbers | None
-    #: The fitted law's slopes at the draws, and the line and those slopes at the proposals.
-    fitted: tuple[Numbers, Numbers, Numbers] | None
+    #: The fitted law's slopes at the draws. Then, at the proposals: the line, those slopes, and
+    #: whether they lie past the draws.
+    fitted: tuple[Numbers, Numbers, Numbers, Numbers] | None
     #: The function's values and t at the draws, each sorted. They pair off if it rises along t.
     ranked: tuple[Numbers, Numbers]
 
@@ -46,11 +47,13 @@ def find_lines(fit: PosteriorFit, values: Numbers, proposed: bool) -> Lines | No
         f, x, new = values[:, mode.layout.rows], mode.draws.x, mode.proposals.placed
         u = finder.line(x, mode.layout.weights.astype(x.dtype), f.astype(x.dtype))
         t, new_t, slopes, fitted = u @ x, u @ new.x, None, None
+        distances = abs(past_range(new_t, t))
         if directions is not None:
             slopes = directions.slopes(u, mode.scores)
             if proposed:
-                fitted = finder.slopes(u, mode.draws.scores), new_t, finder.slopes(u, new.scores)
-        mass, depth = _unseen(mode, bridge, abs(past_range(new_t, t)))
+                own, new_slopes = (directions.slopes(u, at.scores) for at in (mode.draws, new))
+                fitted = own, new_t, new_slopes, distances != 0
+        mass, depth = _unseen(mode, bridge, distances)
         ranked = xp.sort(f, axis=1), xp.sort(t, axis=1)
         ends = xp.stack([t.argmin(1), t.argmax(1)], axis=1)
         return Lines(t, ends, depth, mass + _RESIDUAL_GROWTH * depth, slopes, fitted, ranked)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkint.batching import joined_members
 from jaxkint.kernels import Gaussian, Kernel
 
 _THREADS = 128
@@ -104,11 +105,7 @@ def _stacked_sums(rows: Array, skipped: Array | None, table: Array) -> Array:
 
 @_stacked_sums.def_vmap
 def _more_members(count: int, is_batched: Sequence[Any], *arrays: Any) -> tuple[Array, bool]:
-    def joined(array: Array, batched: bool) -> Array:
-        whole = array if batched else jnp.broadcast_to(array, (count, *array.shape))
-        return lax.collapse(whole, 0, 2)
-
-    sums = _stacked_sums(*jax.tree.map(joined, arrays, tuple(is_batched)))
+    sums = _stacked_sums(*joined_members(count, arrays, is_batched))
     return sums.reshape(count, -1, *sums.shape[1:]), True
 
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxkint.batching import joined_members
 from jaxkint.kernels import Kernel
 from jaxkint.numerics import matmul
 from jaxkint.sums.budget import report_steps
@@ -57,11 +58,7 @@ def _batchable(kernel: Kernel) -> Callable[[Array, Array, Array], Array]:
         if not (is_batched[0] or is_batched[2]):
             sums = sweeps(points, lax.collapse(inverse.swapaxes(0, 1), 1, 3), weights)
             return sums.reshape(len(sums), count, -1, *sums.shape[2:]).swapaxes(0, 1), True
-        samples = (
-            (array if batched else jnp.broadcast_to(array, (count, *array.shape)))
-            for array, batched in zip(arrays, is_batched, strict=True)
-        )
-        sums = sweeps(*(lax.collapse(array, 0, 2) for array in samples))
+        sums = sweeps(*joined_members(count, arrays, is_batched))
         return sums.reshape(count, -1, *sums.shape[1:]), True
 
     return sweeps
