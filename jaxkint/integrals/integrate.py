@@ -19,7 +19,7 @@ from jaxkint.integrals.laws import is_law, read_law, target_of
 from jaxkint.integrals.quadrature import Quadrature, report
 from jaxkint.integrals.setup import Setup, check_method, read_setup
 from jaxkint.integrals.surrogate.method import Surrogate
-from jaxkint.integrals.target_weights import of_few_points, under_density
+from jaxkint.integrals.target_weights import of_few_points, under_density, with_noise_of_sample
 from jaxkint.integrals.targets import Cloud
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.loops import careful_arithmetic
@@ -242,6 +242,7 @@ def _average_over(phi: Any, domain: Domain, target: Any, method: Method) -> Esti
     if isinstance(method, Surrogate):
         result = means.mean_over(domain, target, found, rule, method.points, values)
     else:
+        rule = with_noise_of_sample(rule, target.weights)
         result = _average_by_rule(rule.flagged(of_few_points(rule)), values, domain)
     return report(domain, *result, *describe_unreached(unreached, "over", "x"))
 

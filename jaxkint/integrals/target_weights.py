@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jaxkint.inputs.design import BLOCKS, block_by_group, kept_rows
-from jaxkint.numerics import Numbers, matmul, namespace, safe_divide, scramble
+from jaxkint.numerics import Numbers, held, matmul, namespace, safe_divide, safe_sqrt, scramble
 from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.weights.matching import Match
@@ -42,8 +42,8 @@ def unreached_share(
     It is zero unless it matters.
     """
     xp, n = namespace(found, points, nodes), used.sum()
-    own = xp.concatenate([points, found.log_ratio[:, None]], axis=1)
-    others = xp.concatenate([nodes, found.target_log_ratio[:, None]], axis=1)
+    own = xp.concatenate([points, found.clear_log_ratios[0][:, None]], axis=1)
+    others = xp.concatenate([nodes, found.clear_log_ratios[1][:, None]], axis=1)
     lowest = xp.where(used[:, None], own, np.inf).min(0)
     highest = xp.where(used[:, None], own, -np.inf).max(0)
     slack = 1e-9 + _NEAR * (highest - lowest)
@@ -61,7 +61,13 @@ def rule_of_match(found: Match, unreached: Numbers, groups: Numbers) -> Rule:
     block = block_by_group(groups, (scramble(np.arange(len(weights))) % BLOCKS).astype(np.int32))
     moves = -weights[:, None] * ~kept_rows(block, BLOCKS)[:, 1:] * (BLOCKS / (BLOCKS - 1))
     code = flag_if(unreached > 0, Flag.UNREACHED)
-    return Rule(weights, moves, moves[:, :0], {}, code).normalised()
+    return Rule(weights, moves, found.imbalance[:, None], {}, code).normalised()
+
+
+def with_noise_of_sample(rule: Rule, shares: Numbers) -> Rule:
+    """For a target of rows with these `shares`, whose values vary as the weighted points' do."""
+    growth = safe_sqrt(1 + safe_divide((shares**2).sum(), held(rule.weights)))
+    return dataclasses.replace(rule, replicates=rule.replicates * growth[:, None])
 
 
 def of_few_points(rule: Rule) -> Numbers:

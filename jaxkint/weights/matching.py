@@ -1,8 +1,8 @@
 """Weights that give a sample the means of a target, for the features in which the two differ.
 
 The features are the columns, their squares and, in a few dimensions, their products and Gaussian
-bumps. Those whose means differ by more than chance are balanced exactly. The others are balanced
-as far as their differences, taken together, exceed chance. With no shift the weights stay equal.
+bumps. Those whose means differ by more than chance are balanced exactly. If there is any shift, so
+are all the columns, as far as the sample can afford. With no shift the weights stay equal.
 """
 
 import math
@@ -40,6 +40,10 @@ _MAX_ROUNDS = 8
 _LEADING = 0.7
 # The prior variance of a balanced feature's coefficient. It binds only out of the sample's reach.
 _FREE_VARIANCE = 25.0
+# Balancing differences that are only chance may cost this much of the log of the effective size.
+_AFFORDABLE = 0.5
+# The probe's ridge, in features for each point. It keeps the probe's noise near the estimate's.
+_PROBE_RIDGE = 0.25
 
 
 class Match(NamedTuple):
@@ -48,6 +52,10 @@ class Match(NamedTuple):
     weights: Numbers
     log_ratio: Numbers
     target_log_ratio: Numbers
+    #: Both, from only the features that clearly differ. The rest also fit each sample's noise.
+    clear_log_ratios: tuple[Numbers, Numbers]
+    #: To first order, how the weights would change if every feature were balanced.
+    imbalance: Numbers
 
 
 def standardiser(points: Numbers, used: Numbers) -> Callable[[Numbers], Numbers]:
@@ -71,17 +79,24 @@ def match(points: Numbers, used: Numbers, nodes: Numbers, shares: Numbers) -> Ma
     rescale = standardiser(raw, used[own])
     tables = rescale(raw), used[own], rescale(features(standard(nodes[others]))), shares[others]
     # Side by side, every member would take every round that any could need.
-    select = one_at_a_time(_select_and_balance) if is_staged(tables) else _select_and_balance
-    found, penalty = select(*held(tables))
-    coefficients = found.coefficients
+    select: Callable = (
+        one_at_a_time(_select_and_balance) if is_staged(tables) else _select_and_balance
+    )
+    found, penalty, clear = select(*held(tables), points.shape[1])
+    coefficients, further = found.coefficients, _balancing_step(found, *held(tables))
     if is_traced(tables):
         coefficients += _derivative(found, penalty, tables[0], tables[2], tables[3])
 
-    def log_ratio(rows: Numbers) -> Numbers:
-        return matmul(rescale(features(standard(rows))), coefficients)
+    def linear(rows: Numbers) -> Numbers:
+        return matmul(
+            rescale(features(standard(rows))), xp.stack([coefficients, further, clear], 1)
+        )
 
-    logs, at_nodes = (in_chunks(log_ratio, count, rows) for rows in (points, nodes))
-    return Match(special_functions(logs).softmax(xp.where(used, logs, -np.inf)), logs, at_nodes)
+    logs, steps, own_clear = in_chunks(linear, count, points).T
+    at_nodes, _, target_clear = in_chunks(linear, count, nodes).T
+    weights = special_functions(logs).softmax(xp.where(used, logs, -np.inf))
+    imbalance = held(weights * (steps - matmul(weights, steps)))
+    return Match(weights, logs, at_nodes, (own_clear, target_clear), imbalance)
 
 
 def _feature_map(centres: Numbers) -> Callable[[Numbers], Numbers]:
@@ -112,10 +127,22 @@ def _derivative(
     return matmul(xp.nan_to_num(inverse), gap - held(gap))
 
 
+def _balancing_step(
+    found: Tilt, features: Numbers, used: Numbers, target: Numbers, shares: Numbers
+) -> Numbers:
+    """Newton's step in the coefficients, towards the target's mean of every feature."""
+    gap = matmul(shares, target) / shares.sum() - matmul(found.weights, features)
+    ridge = _PROBE_RIDGE * len(gap) / used.sum() + 0 * gap
+    return solve(curvature(features, found.weights, ridge), gap)
+
+
 def _select_and_balance(
-    features: Numbers, used: Numbers, target: Numbers, shares: Numbers
-) -> tuple[Tilt, Numbers]:
-    """The tilt, and the penalty on each coefficient that led to it."""
+    features: Numbers, used: Numbers, target: Numbers, shares: Numbers, d: int
+) -> tuple[Tilt, Numbers, Numbers]:
+    """The tilt, each coefficient's penalty, and the coefficients for the clear differences alone.
+
+    The first `d` features are the columns.
+    """
     xp, p = namespace(features, target, shares), features.shape[1]
     shares = shares / shares.sum()
     means = matmul(shares, target)
@@ -147,7 +174,11 @@ def _select_and_balance(
 
     equal = Tilt(xp.zeros_like(means), (used / used.sum()).astype(means.dtype))
     found, balanced, left = iterate(_MAX_ROUNDS, one_round, (equal, means > np.inf, scores(equal)))
-    count = xp.maximum((left > 0).sum(), 1)
-    excess = (left**2).sum() / count - 1 - 2 * xp.sqrt(2 / count)
-    found = when(excess > 0, lambda found: refit(found, balanced, excess / size), found)
-    return found, penalty(balanced, excess / size)
+    count = xp.maximum((left[:d] > 0).sum(), 1)
+    shifted = balanced.any() | ((left[:d] ** 2).sum() > count + 2 * xp.sqrt(2 * count))
+    # A shift that is spread thinly over the columns shows in none, and still moves a loss.
+    share = xp.sqrt(_AFFORDABLE * size / d)
+    variance = share / xp.maximum((1 - share) * size, share / _FREE_VARIANCE)
+    others = shifted * variance * (np.arange(p) < d)
+    final = when(shifted, lambda found: refit(found, balanced, others), found)
+    return final, penalty(balanced, others), found.coefficients
