@@ -129,7 +129,7 @@ def between_levels(fit: SurrogateFit, y: Numbers) -> Numbers:
 def of_voids(fit: SurrogateFit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:
     """Flag an answer that rests on the model's guess in a hole, which no residual can test.
 
-    Groups are exempt: leaving one out makes a hole like those between them.
+    Leaving out a group makes a hole too, so with groups only a far wider one counts.
     """
     xp, (m, d), live = namespace(y), fit.inputs.t.shape, fit.inputs.live
     if not data.spans_domain or d > _MAX_VOID_DIMENSION:
@@ -146,10 +146,16 @@ def of_voids(fit: SurrogateFit, data: Data, y: Numbers, target: Target, stderr: 
             others = xp.where(live, (fit.inputs.t**2).sum(1), np.inf)
             return (t * t).sum(1, keepdims=True) + others - 2 * t @ fit.inputs.t.T
 
+        def widest_between_groups(_: Numbers) -> Numbers:
+            apart = xp.where(groups[:, None] == groups, np.inf, distances(fit.inputs.t))
+            return xp.where(live, apart.min(1), 0).max()
+
+        groups = xp.asarray(data.groups)[fit.rows]
         table = distances(fit.process.chart.place(nodes))
         nearest = ((table == table.min(1, keepdims=True)) * np.arange(m)).max(1)
         neighbours = distances(fit.inputs.t[nearest])
         spacing = xp.partition(neighbours, _NEIGHBOURS, axis=1)[:, _NEIGHBOURS]
+        spacing = xp.maximum(spacing, when(groups.max() >= 0, widest_between_groups, xp.zeros(())))
         # The gaps of a fine lattice are no voids, however many points share a place on it.
         least = xp.maximum(_VOID_RATIO ** (2 / d) * spacing, (2 * _MAX_VOID_SHARE) ** (2 / d))
         void = table.min(1) > least
@@ -160,7 +166,7 @@ def of_voids(fit: SurrogateFit, data: Data, y: Numbers, target: Target, stderr: 
         guess = when(void.mean() > _MAX_VOID_SHARE, guessed, xp.zeros(()))
         return flag_if(guess > xp.maximum(stderr, 1e-3), Flag.UNREACHED)
 
-    return when(~fit.opened.any() & (data.groups < 0).all(), check, flag_if(live[0], Flag(0)))
+    return when(~fit.opened.any(), check, flag_if(live[0], Flag(0)))
 
 
 def of_envelope(fit: SurrogateFit, data: Data) -> Numbers:
