@@ -13,6 +13,9 @@ from jaxkint.inputs.sample import Form, Frame, Sample
 from jaxkint.numerics import Numbers, is_traced, namespace
 from jaxkint.results.status import Flag, flag_if
 
+# As a share of the points' range.
+_NEAR_A_SIDE = 0.1
+
 
 class Domain(eqx.Module):
     """Checked input, in the user's units.
@@ -68,6 +71,7 @@ def read_domain(
             f"Column {sample.form.columns[np.argmax(endless & wraps)]} is periodic, so it needs "
             "finite bounds: one whole turn, such as 0 and 24."
         )
+    _refuse_pairs_by_axis(sample.points, lower, upper)
     points, inside = _admit(sample.points, lower, upper, tuple(wraps), region, sample.form)
     if not is_traced(inside) and not inside.any():
         where = f"the bounds {lower} to {upper}" + (" and the region" if region else "")
@@ -89,6 +93,19 @@ def read_domain(
     return Domain(
         sample, frame, lower, upper, inside, numbers, code, region, periodic, blocks, bounded
     )
+
+
+def _refuse_pairs_by_axis(points: Numbers, lower: Numbers, upper: Numbers) -> None:
+    """With two axes, SciPy's (low, high) for each looks like (lower, upper), but for the points."""
+    if points.shape[1] != 2 or is_traced((points, lower, upper)):
+        return
+    given, ends = np.array([lower, upper]), np.array([points.min(0), points.max(0)])
+    near = _NEAR_A_SIDE * (ends[1] - ends[0])
+    if (abs(given.T - ends) < near).all() and (abs(given - ends) > 2 * near).any():
+        raise ValueError(
+            f"bounds are (lower, upper), but the points fill {given.tolist()} as a (low, high) for "
+            f"each axis. For that box, write {tuple(given.T.tolist())}."
+        )
 
 
 def wrap(points: Numbers, lower: Numbers, upper: Numbers, periodic: tuple[bool, ...]) -> Numbers:
