@@ -178,3 +178,17 @@ def test_reweighting_under_vmap_and_grad(gaussian):
     np.testing.assert_allclose(found.value[:2], shifts[:2], atol=1e-3)
     np.testing.assert_allclose(slopes[:2], 1, atol=0.01)
     assert jk.Flag.HEAVY_WEIGHTS in found[2].status and np.isnan(found.value[3])
+
+
+def test_a_ratio_that_grows_into_an_exponential_tail_is_covered_or_flagged():
+    def log_gammas(p):
+        return jnp.sum(2 * p - jnp.exp(p))
+
+    for rng in map(np.random.default_rng, range(10, 13)):
+        posterior = jk.from_draws(np.log(rng.gamma(2, size=(2000, 6))), log_gammas)
+        with warnings.catch_warnings(action="ignore", category=jk.AccuracyWarning):
+            evidence = posterior.reweight(lambda p: -1.1 * p[0]).log_evidence()
+        assert abs(evidence.value - special.gammaln(0.9)) < 3 * evidence.stderr
+        assert evidence.stderr < 0.051 or not evidence.ok
+        with pytest.warns(jk.AccuracyWarning, match="HEAVY_WEIGHTS"):
+            posterior.reweight(lambda p: -1.8 * p[0])

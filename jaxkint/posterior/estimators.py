@@ -111,7 +111,7 @@ def _mode_mean(
         unresolved = counting + barred + steep * past * (proposed is not None)
         from_scores += _weighted(part.weights.calibrated, f, unresolved, growth)
     found = combine(trusted, [one.with_bias(inexact=part.defect * spread) for one in from_scores])
-    if ratio is None or proposed is not None:
+    if ratio is None:
         return found
     return found.with_bias(unresolved=ratio.excess * abs(centred).max(1) * weights.max())
 

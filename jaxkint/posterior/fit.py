@@ -57,7 +57,7 @@ class Ratio(NamedTuple):
     #: The log of its mean before that, and the error of this log.
     log_mass: Numbers = 0.0
     stderr: Numbers = 0.0
-    #: By how much, on average, a value past the largest seen exceeds it, in its units.
+    #: The part of its mean that may lie past every point, over the largest draw's part.
     excess: Numbers = 0.0
 
 

@@ -4,17 +4,25 @@ import math
 
 import jax
 
+from jaxkint.loops import each
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.answers import Functions, answer
 from jaxkint.posterior.fit import PosteriorFit, Ratio
 from jaxkint.posterior.importance import diagnose_weights, normalised, tail_of
-from jaxkint.results.status import Status
-from jaxkint.results.tails import UNRELIABLE_SHAPE
+from jaxkint.posterior.mode import Mode, evaluated
+from jaxkint.results.status import Flag, Status, flag_if
+from jaxkint.results.tails import UNRELIABLE_SHAPE, hill_shape, tail_size
 
 # In averages of r. A point with more has no weight, or the ratio is flagged.
 _MAX_LOG_RATIO = math.log(1e9)
 # Past this variance of the fitted rows' average, over that of all rows, only the latter is used.
 _MAX_THINNING = 2.0
+# From a shape of 1 on, a tail has no mean.
+_MAX_SHAPE = 0.9
+# If log p - log q averages this much at the few outermost new points, q misses what lies past them.
+_OUTERMOST, _TOO_LIGHT = 4, 0.1
+# A ratio whose own mean is known no better than this share rests on what no point has seen.
+_MAX_ERROR = 0.05
 
 
 def reweighted(
@@ -34,18 +42,45 @@ def reweighted(
     whole, plainly = before.at_draws * own, moved.plain_weights
     # Weighted draws were fitted without most of their light rows, which the ratio may now need.
     trusted = fit.trusted & (plainly @ whole < _MAX_THINNING * len(whole) * (plainly @ plainly))
-    shape = xp.clip(tail_of(whole[fit.modes.mode.layout.rows].ravel())[0], 0, UNRELIABLE_SHAPE)
-    before = before._replace(excess=shape / (1 - shape))
+    whole_new = None if new is None else before.at_proposals * new
+    before = before._replace(excess=_excess(fit.modes.mode, whole, whole_new))
 
     fit = fit._replace(trusted=trusted, ratio=before)
     mean = answer(Functions.mean, fit, own[:, None], None if new is None else new[:, None], plain)
     mass = mean.value[0]
     after = before._replace(
         at_draws=whole / mass,
-        at_proposals=None if new is None else before.at_proposals * new / mass,
+        at_proposals=None if whole_new is None else whole_new / mass,
         log_mass=before.log_mass + level + xp.log(mass),
         stderr=xp.hypot(before.stderr, mean.stderr[0] / mass),
     )
     weights = xp.where(trusted, weights, plainly)
     moved = moved._replace(trusted=trusted, weights=weights, ratio=after)
-    return moved, diagnose_weights(plainly).status
+    unsure = flag_if(mean.stderr[0] > _MAX_ERROR * mass, Flag.HEAVY_WEIGHTS)
+    return moved, diagnose_weights(plainly).status | Status(unsure)
+
+
+def _excess(modes: Mode, at_draws: Numbers, at_proposals: Numbers | None) -> Numbers:
+    """The part of a ratio's mean that may lie past every point, over the largest draw's part."""
+    xp, values = namespace(modes, at_draws), at_draws[modes.layout.rows].ravel()
+    ordered, count = xp.sort(values), tail_size(len(values))
+    shape = tail_of(values)[0]
+    power = xp.clip(xp.nan_to_num(hill_shape(ordered)), 0, _MAX_SHAPE)
+    # The draws' largest is often far short of what a power law through their whole tail expects.
+    expected = ordered[-count - 1] * count**power / ordered[-1]
+    excess = (shape > 0) * expected * power / (1 - power)
+    if at_proposals is None:
+        shape = xp.clip(shape, 0, UNRELIABLE_SHAPE)
+        return xp.maximum(excess, shape / (1 - shape))
+    ratios = at_proposals.reshape(len(modes.count), -1)
+    return excess * each(_shortfall_in_tail, modes, ratios).max()
+
+
+def _shortfall_in_tail(mode: Mode, ratio: Numbers) -> Numbers:
+    """From 0 to 1: how surely the fitted law is too light where the `ratio` is largest."""
+    xp, at_new = namespace(mode, ratio), mode.proposals.at_new
+    if at_new is None:
+        return xp.ones(())
+    largest = xp.argsort(-evaluated(ratio, at_new.shape[1]))[:_OUTERMOST]
+    shortfall = at_new.ravel()[largest].mean() - mode.level_and_misfit[0]
+    return xp.nan_to_num(shortfall / _TOO_LIGHT).clip(0, 1)

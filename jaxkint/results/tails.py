@@ -36,13 +36,18 @@ def has_heavy_tail(ordered: Numbers, most: float = _NO_VARIANCE_SHAPE) -> Number
     return heavy[0] | heavy[1]
 
 
-def falls_like_a_pole(ordered: Numbers) -> Numbers:
-    """For sorted sizes: whether the power law through their tail has no variance (Hill 1975).
+def hill_shape(ordered: Numbers) -> Numbers:
+    """For sorted sizes: the shape of the power law through their tail (Hill 1975).
 
-    This is steadier than `has_heavy_tail`, but takes a bounded peak for a power law too.
+    This is steadier than `pareto_shape`, but takes a bounded peak for a power law too.
     """
     tail = ordered[-tail_size(len(ordered)) - 1 :]
-    return namespace(tail).log(tail[1:] / tail[0]).mean() > _NO_VARIANCE_SHAPE
+    return namespace(tail).log(tail[1:] / tail[0]).mean()
+
+
+def falls_like_a_pole(ordered: Numbers) -> Numbers:
+    """For sorted sizes: whether the power law through their tail has no variance."""
+    return hill_shape(ordered) > _NO_VARIANCE_SHAPE
 
 
 def mean_excess_past_largest(ordered: Numbers) -> Numbers:
