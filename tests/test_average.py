@@ -1,5 +1,7 @@
 """`average`, and the options that it shares with `integrate`."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -216,3 +218,20 @@ def test_a_narrow_law_is_flagged_only_if_the_model_fits_poorly(rng):
     assert result.value == close(np.exp(1 + 0.02**2), rel=1e-5)
     with pytest.warns(jk.AccuracyWarning, match="UNREACHED"):
         jk.average(np.exp(x.sum(1)) + rng.normal(size=200), x, over=law)
+
+
+@pytest.mark.parametrize(("width", "ok"), [(1, True), (3, False)])
+def test_groups_do_not_hide_an_empty_part_of_the_box(width, ok, rng):
+    x = rng.random((400, 2))
+    values = np.sin(4 * x[:, 0]) * np.cos(3 * x[:, 1]) + 0.02 * rng.normal(size=400)
+    with warnings.catch_warnings(action="ignore", category=jk.AccuracyWarning):
+        found = jk.average(values, x, bounds=([0, 0], [width, 1]), groups=np.arange(400) % 20)
+    assert found.ok == ok and (jk.Flag.UNREACHED in found.status) != ok
+
+
+def test_bounds_that_the_points_fill_as_pairs_by_axis_are_refused(rng):
+    x = rng.random((200, 2)) * [1, 10] + [0, 2]
+    with pytest.raises(ValueError, match=r"write \(\[0.0, 2.0\], \[1.0, 12.0\]\)"):
+        jk.average(x[:, 0], x, bounds=((0, 1), (2, 12)))
+    with pytest.raises(TypeError, match="arguments in order"):
+        jk.average(x, jnp.sin, bounds=(0, 12))

@@ -118,3 +118,19 @@ def test_test_points_out_of_reach(rng):
         jk.shift_weights(train, train[:700] + 4)
     with pytest.raises(ValueError, match="wholly away"):
         jk.shift_weights(train, train[:700] + 99)
+
+
+def test_a_shift_that_is_spread_over_many_columns_is_balanced(rng):
+    train, test = rng.normal(size=(2, 1000, 100))
+    test += 0.08
+    weights = np.asarray(jk.shift_weights(train, test))
+    np.testing.assert_allclose(weights @ train / 1000, test.mean(0), atol=1e-3)
+    risk = jk.average(np.tanh(train.sum(1) / 10), train, over=test, method=jk.Balanced())
+    assert risk.ok and abs(risk.value - np.tanh(test.sum(1) / 10).mean()) < 0.03
+
+
+def test_the_error_of_matched_weights_counts_the_noise_of_both_samples(rng):
+    train, test = rng.normal(size=(2000, 12)), rng.normal(size=(500, 12))
+    noise = rng.normal(size=(2000, 100))
+    found = jk.average(noise, train, over=test, method=jk.Balanced())
+    assert np.median(found.stderr) == pytest.approx((1 / 2000 + 1 / 500) ** 0.5, rel=0.1)

@@ -280,3 +280,10 @@ def test_plots_show_the_results_and_keep_text_as_text(data, rng):
         assert ax.get_ylabel()
         ax.figure.canvas.draw()
     plt.close("all")
+
+
+def test_a_problem_that_cannot_be_computed_names_the_cause():
+    with pytest.raises(TypeError, match=r"jax\.numpy"):
+        jk.study(KEY, jk.Problem(np.sin, dist.Uniform(0, 3), 2.0), sizes=[50])
+    with pytest.raises(ValueError, match="too far from zero"):
+        jk.study(KEY, jk.Problem(jnp.sin, dist.Normal(1.7e9, 90), 2.0), sizes=[50])

@@ -15,7 +15,7 @@ from jaxkint.numerics import Numbers, is_traced, namespace, thinning
 # Points this many spreads from zero would lose two digits of their spread in float32.
 _FAR_FROM_ORIGIN = 100
 # Rounding by this share of the spread is a noise that the error bar still shows.
-_MAX_ROUNDING = 0.02
+MAX_ROUNDING = 0.02
 #: What a function that needs concrete numbers raises when JAX traces it.
 NOT_JAX = (jax.errors.JAXTypeError, jax.errors.TracerIntegerConversionError)
 
@@ -129,7 +129,7 @@ def in_enough_precision(run: Callable[[Any], Any], rows: Any) -> Any:
             raise
         # A scan or a cond with float32 constants of its own runs only in float32.
         found = run(rows)
-        if distance * np.finfo(np.float32).eps > _MAX_ROUNDING:
+        if distance * np.finfo(np.float32).eps > MAX_ROUNDING:
             raise ValueError(
                 f"The points lie {distance:.0e} of their spreads from zero, which float32 cannot "
                 "resolve, and the function does not run in float64. Remove its float32 constants, "

@@ -138,6 +138,8 @@ def read_sample(data: Any, what: str = "x", *, like: Form | None = None) -> Samp
 
     With `like`, the data must have that form's columns, which are matched by name if named.
     """
+    if callable(data):
+        raise TypeError(f"{what} must be points, but is a function. Are the arguments in order?")
     if like is not None and like.labels and (is_table(data) or isinstance(data, Mapping)):
         data = _select_like(data, what, like)
     if isinstance(data, Mapping):

@@ -71,7 +71,7 @@ def weights(
 
 
 def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None) -> "Axes":
-    """The plain and the reweighted means of the first 40 scalars, with two standard errors.
+    """The plain means and jaxkint's, of the first 40 scalars, with two standard errors.
 
     Parameters
     ----------
@@ -108,8 +108,10 @@ def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None)
             gap, rows + offset, xerr=2 * error, fmt=marker, ms=4, color=colour
         )
     ax.axvline(0, color="black", lw=0.5)
-    _name_rows(ax, [f"{name} = {mean:.4g}" for name, mean in table["mean"].items()], table["ok"])
-    ax.set(xlabel="(estimate - reweighted mean) / sd", ylabel="site")
+    digits = 4 + np.log10(np.maximum(abs(table["mean"]) / table["sd"], 1)).astype(int)
+    names = [f"{name} = {mean:.{digits[name]}g}" for name, mean in table["mean"].items()]
+    _name_rows(ax, names, table["ok"])
+    ax.set(xlabel="(estimate - jaxkint's mean) / sd", ylabel="site")
     ax.set_ylim(top=-0.5 - max(1, len(table) / 6))  # room for the legend
     add_legend(ax, handles)
     return ax

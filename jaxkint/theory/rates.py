@@ -78,10 +78,10 @@ def fit_rates(
 
     typical_size(data, variable, statistic)
     data = swept(data) if along == "bandwidth" else data
-    if along not in ("size", "bandwidth") or data.sizes.get(along, 0) < 2:
-        raise ValueError(
-            f"along must be 'size' or 'bandwidth', with two values or more; got {along!r}."
-        )
+    if along not in ("size", "bandwidth"):
+        raise ValueError(f"along must be 'size' or 'bandwidth'; got {along!r}.")
+    if data.sizes.get(along, 0) < 2:
+        raise ValueError(f"A rate needs two values or more of {along}, and the data hold one.")
     log_axis = np.log(data[along].values.astype(float))
     centred, rng = log_axis - log_axis.mean(), np.random.default_rng(0)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxkint.inputs.integrand import MAX_ROUNDING, NOT_JAX
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.kernels import Gaussian, Kernel
 from jaxkint.sums.budget import pair_bar, pairs_per_second, require_feasible
@@ -102,8 +103,8 @@ def study(
         raise ValueError("terms=True needs bandwidths, since the terms are functions of h.")
     h = given * np.array(counts, float)[:, None] ** -bandwidth_rate
 
-    point = jax.eval_shape(lambda: problem.sample(key, counts[0])[0])
-    shape = jax.eval_shape(problem.phi, point).shape
+    point = _first_point(problem, key, counts[0])
+    shape = _shape_of_phi(problem, point)
     if np.size(problem.integral) != math.prod(shape) or len(shape) > 1:
         raise ValueError(
             f"phi must return a number or a vector, with one integral for each entry; it has shape "
@@ -159,6 +160,28 @@ def _read_key(key: Any) -> Array:
             "key must be one JAX key or an integer. For more samples, raise replicates."
         )
     return key
+
+
+def _first_point(problem: Problem, key: Array, n: int) -> np.ndarray:
+    """Of a sample, which must not be spoilt by rounding."""
+    points = np.asarray(jax.jit(lambda key: problem.sample(key, n))(key))
+    steps = abs(np.spacing(np.median(points, axis=0)))
+    if (steps > MAX_ROUNDING * points.std(0, dtype=float)).any():
+        raise ValueError(
+            f"The problem's points lie too far from zero for {points.dtype}, which rounds them by "
+            f"{steps.max():.2g}. Centre the problem, or enable jax_enable_x64."
+        )
+    return points[0]
+
+
+def _shape_of_phi(problem: Problem, point: np.ndarray) -> tuple[int, ...]:
+    try:
+        return jax.eval_shape(lambda point: problem.phi(point), point).shape
+    except NOT_JAX as error:
+        raise TypeError(
+            "phi must be written with jax.numpy, without NumPy, math or Python's `if` on its "
+            "argument."
+        ) from error
 
 
 def _describe(key: Array) -> dict[str, Any]:
