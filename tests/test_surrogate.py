@@ -355,3 +355,13 @@ def test_derivatives_in_the_points_and_the_bounds(rng):
     in_x, in_side = jax.jit(jax.grad(integral, (0, 1)))(x, 1.0)
     assert abs(in_x).max() < 1e-3  # holding the values instead would give 2e-2
     assert in_side == close(2 * np.e * (np.e - 1), rel=1e-4)
+
+
+@quiet
+def test_a_pole_that_no_point_came_near_is_in_the_error_bar(rng):
+    x = rng.random((520, 2))
+    radii = np.hypot(*(x - 0.5).T)
+    # One sample in twenty has no point this near.
+    far = radii > (3 / 520 / np.pi) ** 0.5
+    result = jk.integrate(1 / radii[far], x[far], bounds=(0, 1))
+    assert result.stderr / 4 < abs(result.value - 4 * np.arcsinh(1)) < 2.5 * result.stderr

@@ -11,14 +11,12 @@ from jaxkint.posterior.fit import PosteriorFit, Ratio
 from jaxkint.posterior.importance import diagnose_weights, normalised, tail_of
 from jaxkint.posterior.mode import Mode, evaluated
 from jaxkint.results.status import Flag, Status, flag_if
-from jaxkint.results.tails import UNRELIABLE_SHAPE, hill_shape, tail_size
+from jaxkint.results.tails import UNRELIABLE_SHAPE, excess_of_power_law, tail_size
 
 # In averages of r. A point with more has no weight, or the ratio is flagged.
 _MAX_LOG_RATIO = math.log(1e9)
 # Past this variance of the fitted rows' average, over that of all rows, only the latter is used.
 _MAX_THINNING = 2.0
-# From a shape of 1 on, a tail has no mean.
-_MAX_SHAPE = 0.9
 # If log p - log q averages this much at the few outermost new points, q misses what lies past them.
 _OUTERMOST, _TOO_LIGHT = 4, 0.1
 # A ratio whose own mean is known no better than this share rests on what no point has seen.
@@ -65,10 +63,10 @@ def _excess(modes: Mode, at_draws: Numbers, at_proposals: Numbers | None) -> Num
     xp, values = namespace(modes, at_draws), at_draws[modes.layout.rows].ravel()
     ordered, count = xp.sort(values), tail_size(len(values))
     shape = tail_of(values)[0]
-    power = xp.clip(xp.nan_to_num(hill_shape(ordered)), 0, _MAX_SHAPE)
+    power, growth = excess_of_power_law(ordered)
     # The draws' largest is often far short of what a power law through their whole tail expects.
     expected = ordered[-count - 1] * count**power / ordered[-1]
-    excess = (shape > 0) * expected * power / (1 - power)
+    excess = (shape > 0) * expected * growth
     if at_proposals is None:
         shape = xp.clip(shape, 0, UNRELIABLE_SHAPE)
         return xp.maximum(excess, shape / (1 - shape))

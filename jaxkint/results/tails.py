@@ -13,6 +13,8 @@ UNRELIABLE_SHAPE = 0.7
 _NO_VARIANCE_SHAPE = 0.5
 # A fitted shape is believed only if one draw holds this share of the squared deviations.
 _DOMINANT_SHARE = 0.08
+# From a shape of 1 on, a tail has no mean.
+_MAX_SHAPE = 0.8
 
 
 def tail_size(n: int) -> int:
@@ -50,13 +52,13 @@ def falls_like_a_pole(ordered: Numbers) -> Numbers:
     return hill_shape(ordered) > _NO_VARIANCE_SHAPE
 
 
-def mean_excess_past_largest(ordered: Numbers) -> Numbers:
-    """For each sorted row: by how much, on average, a value that beats its largest would."""
-    xp, excesses = namespace(ordered), tail_excesses(ordered)
-    # From a shape of 1 on there is no such mean.
-    shape = xp.clip(pareto_shape(excesses), 1e-3, 0.9)
-    scale = excesses[:, excesses.shape[1] // 2] * shape / (2**shape - 1)
-    return (scale + shape * excesses[:, -1]) / (1 - shape)
+def excess_of_power_law(ordered: Numbers) -> tuple[Numbers, Numbers]:
+    """For sorted sizes: their tail's shape, and the share by which a larger one would pass them.
+
+    Both are zero if the tail holds zeros, as that of an event does.
+    """
+    shape = namespace(ordered).nan_to_num(hill_shape(ordered), posinf=0).clip(0, _MAX_SHAPE)
+    return shape, shape / (1 - shape)
 
 
 def pareto_shape(excesses: Numbers) -> Numbers:

@@ -15,9 +15,9 @@ from jaxkint.results.status import Flag, flag_if
 from jaxkint.results.tails import (
     MIN_EVENTS,
     UNRELIABLE_SHAPE,
+    excess_of_power_law,
     falls_like_a_pole,
     has_heavy_tail,
-    mean_excess_past_largest,
     tail_size,
 )
 from jaxkint.sobol import uniform_points
@@ -95,7 +95,9 @@ def of_values(
         ordered = xp.sort(abs(deviations))
         heavy = at_side & falls_like_a_pole(ordered)
         heavy |= has_heavy_tail(xp.sort(deviations)[None], most)[0] & (share > 0.5)
-        return heavy, share * mean_excess_past_largest(ordered[None])[0] / fit.distinct.sum()
+        # A peak that the model half foresees is the less likely to hide a pole.
+        hidden = xp.minimum(surprise / _UNFORESEEN_PEAK, 1) ** 2 * excess_of_power_law(ordered)[1]
+        return heavy, share * hidden * ordered[-1] / fit.distinct.sum()
 
     closed = xp.where(at_side, _UNFORESEEN_AT_SIDE, _UNFORESEEN)
     unforeseen = surprise > xp.where(is_open, _UNFORESEEN_PEAK, closed)

@@ -163,7 +163,9 @@ def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: Integral) -> Inte
     added = on_rows @ fit.held_out
     slopes = fit.solve(on_rows / xp.einsum("ij,ij->j", fit.root, fit.root))
     total = alone.weights + _on_all_rows(fit, slopes)
-    return Integral(alone.value + added, xp.hypot(alone.stderr, added), alone.code, total)
+    # The sum may be small by chance, so its own noise counts too.
+    stderr = xp.sqrt(alone.stderr**2 + added**2 + on_rows**2 @ fit.held_out**2)
+    return Integral(alone.value + added, stderr, alone.code, total)
 
 
 def _with_other_rows(
