@@ -7,10 +7,13 @@ import pytest
 from dense import close
 from scipy import signal, special, stats
 
+import jaxkint as jk
+from jaxkint.loops import take
 from jaxkint.posterior.bridge import bridge
 from jaxkint.posterior.clustering import find_modes
 from jaxkint.posterior.features import shared_features
 from jaxkint.posterior.jumps import score_defect
+from jaxkint.posterior.mode import evaluated
 from jaxkint.posterior.stein import fit_control_variate
 from jaxkint.posterior.transport.layer import normal_log_density
 from jaxkint.posterior.transport.start import Rotation, start_layer
@@ -210,3 +213,17 @@ def test_a_chain_that_lingers_in_a_tail_has_one_mode(rng):
         assert find_modes(x, stats.t(6).logpdf(x).sum(1))[0] is None
     x[:15] += 30
     assert np.bincount(find_modes(x, stats.t(6).logpdf(x - 30 * (x > 20)).sum(1))[1]).min() == 15
+
+
+def test_after_a_divergence_the_side_where_the_map_is_wrong_counts_as_unexplored(rng):
+    posterior = jk.from_draws(rng.normal(size=(200, 2)), lambda x: -x @ x / 2, smooth=False)
+    mode = take(posterior.fit.modes.mode, 0)
+    placed, importance, at_new = mode.proposals
+    new, shares = (evaluated(a, at_new.shape[1]) for a in (placed.x, importance))
+    for own, others in zip([*mode.draws.x, *-mode.draws.x], [*new, *-new], strict=True):
+        past = others > own.max()
+        halved = at_new - np.log(2) * past.reshape(at_new.shape)
+        proposals = mode.proposals._replace(at_new=halved)
+        calm, rough = (mode._replace(diverged=np.bool_(k)).bridge(proposals) for k in (0, 1))
+        added = (rough.missed[1] - calm.missed[1]).sum()
+        assert added == close(shares @ past / shares.sum() / 2, rel=0.2)

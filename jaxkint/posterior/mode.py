@@ -137,13 +137,17 @@ class Mode(NamedTuple):
         return found._replace(log_mass=found.log_mass._replace(value=value))
 
     def _barred(self, placed: Placed, importance: Numbers, at_new: Numbers) -> Numbers:
-        """If the draws may stop short: the new points past them, on the side with most mass."""
+        """If the draws may stop short: the new points past them, on the side with most mass.
+
+        A sampler diverges where the fitted law is poor too, so the side where it is worst counts.
+        """
         xp, x = namespace(self, at_new), self.draws.x
         new, importance = (evaluated(a, at_new.shape[1]) for a in (placed.x, importance))
         past = xp.concatenate([new < x.min(1, keepdims=True), new > x.max(1, keepdims=True)])
         worth = xp.nan_to_num(xp.exp(xp.minimum(at_new - self.level_and_misfit[0], 0))).ravel()
         short = self.diverged | (self.outermost > 0)
-        return short & past[(past @ (worth * importance)).argmax()].reshape(REPLICATES, -1)
+        heaviest, worst = (past[(past @ (a * importance)).argmax()] for a in (worth, 1 - worth))
+        return (short & heaviest | self.diverged & worst).reshape(REPLICATES, -1)
 
     def z_scores(self, bridge: Bridge) -> Numbers:
         """Of the identity, for some coordinates and their sizes: standard normal if it holds."""
