@@ -58,7 +58,8 @@ def trials(law, log_density, d, n, runs, rng):
             posterior = jk.from_draws(x, density, scores=gradients, bounds=bounds)
             for form, fn in {"function": asked, "values": questions(z, np)}.items():
                 found = posterior.expect(fn)
-                covered = abs(found.value - truth) < 1.96 * found.stderr
+                low, high = found.interval()
+                covered = (low <= truth) & (truth <= high)
                 for hit in covered[np.broadcast_to(found.ok, covered.shape)]:
                     yield {"density": given, "asked with": form, "n": n, "covered": hit}
 

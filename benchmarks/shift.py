@@ -22,12 +22,11 @@ def logistic_ratio(train, test):
     """The odds of a classifier on the standardised columns, with a cross-validated penalty."""
     both = standardised(np.r_[train, test])
     classifier = LogisticRegressionCV(
-        Cs=6,
+        alphas=6,
         cv=3,
         max_iter=2000,
         scoring="neg_log_loss",
         l1_ratios=(0,),
-        use_legacy_attributes=False,
     )
     classifier.fit(both, np.arange(len(both)) >= len(train))
     return special.softmax(classifier.decision_function(both[: len(train)]))
