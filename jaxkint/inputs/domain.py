@@ -97,7 +97,7 @@ def read_domain(
 
 def _refuse_pairs_by_axis(points: Numbers, lower: Numbers, upper: Numbers) -> None:
     """With two axes, SciPy's (low, high) for each looks like (lower, upper), but for the points."""
-    if points.shape[1] != 2 or is_traced((points, lower, upper)):
+    if len(lower) != 2 or is_traced((points, lower, upper)) or np.isinf([lower, upper]).any():
         return
     given, ends = np.array([lower, upper]), np.array([points.min(0), points.max(0)])
     near = _NEAR_A_SIDE * (ends[1] - ends[0])

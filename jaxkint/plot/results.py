@@ -108,8 +108,9 @@ def posterior(result: Posterior, sites: Any = None, *, ax: "Axes | None" = None)
             gap, rows + offset, xerr=2 * error, fmt=marker, ms=4, color=colour
         )
     ax.axvline(0, color="black", lw=0.5)
-    digits = 4 + np.log10(np.maximum(abs(table["mean"]) / table["sd"], 1)).astype(int)
-    names = [f"{name} = {mean:.{digits[name]}g}" for name, mean in table["mean"].items()]
+    digits = 4 + np.log10(np.fmax(abs(table["mean"]) / table["sd"], 1)).astype(int)
+    means = zip(table.index, table["mean"], digits, strict=True)
+    names = [f"{name} = {mean:.{count}g}" for name, mean, count in means]
     _name_rows(ax, names, table["ok"])
     ax.set(xlabel="(estimate - jaxkint's mean) / sd", ylabel="site")
     ax.set_ylim(top=-0.5 - max(1, len(table) / 6))  # room for the legend
