@@ -28,6 +28,8 @@ _PEAK_ROWS = 10
 # They are unforeseen when their residuals are this share of them. Under an envelope a few large
 # values are the rule, and against a side a pole may hide behind them.
 _UNFORESEEN, _UNFORESEEN_PEAK, _UNFORESEEN_AT_SIDE = 0.05, 0.3, 0.02
+# Most fits to a pole leave at least this misfit.
+_MISFIT_OF_A_POLE = 0.1
 # In t, the outer tenth of an axis.
 _AT_SIDE = 0.8
 # The effective points that an envelope needs for each axis, unless the misfit is this small.
@@ -95,8 +97,12 @@ def of_values(
         ordered = xp.sort(abs(deviations))
         heavy = at_side & falls_like_a_pole(ordered)
         heavy |= has_heavy_tail(xp.sort(deviations)[None], most)[0] & (share > 0.5)
-        # A peak that the model half foresees is the less likely to hide a pole.
-        hidden = xp.minimum(surprise / _UNFORESEEN_PEAK, 1) ** 2 * excess_of_power_law(ordered)[1]
+        # A peak that the model half foresees is the less likely to hide a pole. On a side, a smooth
+        # one is hard to foresee too, but the model then fits closely.
+        on_side = (abs(fit.inputs.t[peak[0]]) > _AT_SIDE).any()
+        rough = xp.where(on_side, xp.minimum(fit.misfit / _MISFIT_OF_A_POLE, 1), 1)
+        likely = (xp.minimum(surprise / _UNFORESEEN_PEAK, 1) * rough) ** 2
+        hidden = likely * excess_of_power_law(ordered)[1]
         return heavy, share * hidden * ordered[-1] / fit.distinct.sum()
 
     closed = xp.where(at_side, _UNFORESEEN_AT_SIDE, _UNFORESEEN)
