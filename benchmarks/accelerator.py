@@ -62,6 +62,8 @@ def million_points(shrink):
     estimate = jax.jit(equation_4)
     seconds, value = warm(estimate, x, 0.3, repeats=3), estimate(x, 0.3)
     print(f"\nEquation (4) at {len(x):,} points in d = 3: {value:.4f}, in {seconds:.3g} s")
+    exact = jax.jit(lambda x: jk.kernel_sum(x, 0.3, backend="exact"))
+    print(f"Their exact sum: {warm(exact, x, repeats=3):.3g} s")
 
 
 def measure(shrink):

@@ -105,7 +105,7 @@ def _checked_sum(
     scale = read_bandwidth(bandwidth, sample.form)
     n, m = len(sample.points), len(sample.points if at is None else at)
     dtype = working_dtype(*(a for a in (sample.points, at, weights) if a is not None))
-    weights = np.ones(n, dtype) if weights is None else weights.astype(dtype)
+    weights = np.ones(n, dtype) if weights is None else weights.astype(dtype, copy=False)
     frame = sample.frame()
     frame = Frame(frame.origin, frame.unit, dtype)
     at = None if at is None else frame.place(at)
