@@ -9,6 +9,7 @@ from jaxkint.kernels import Epanechnikov, Gaussian, Kernel, ProductKernel, Radia
 from jaxkint.posterior.comparison import compare
 from jaxkint.posterior.constructors import from_draws, from_model, from_numpyro, from_pymc
 from jaxkint.posterior.posterior import Posterior
+from jaxkint.posterior.transport.growth import Transport
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.status import AccuracyWarning, Flag, Status
 from jaxkint.sums.density import kernel_sum, loo_density
@@ -47,6 +48,7 @@ __all__ = [
     "Rectangular",
     "Status",
     "Surrogate",
+    "Transport",
     "average",
     "bounds",
     "catalogue",

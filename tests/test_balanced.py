@@ -66,7 +66,7 @@ def test_the_passes_follow_their_formula(rng, double):
         ahead = change + (t - 1) / (t + 2) * (change - previous)
         step = -np.log(matrix @ (first * np.exp(ahead)))
         change, previous = ahead + rate * step - 0.08 * (1 - rate) * ahead, change
-    found = balance(jk.Gaussian(), lambda u: matrix @ u, x, h * ones, ones, ones[:, 0], 0 * x)
+    found = balance(jk.Gaussian(), lambda u: matrix @ u, x, h * ones, ones, ones[:, 0], 0 * x, 24)
     np.testing.assert_allclose(found.weights[:, 0], first * np.exp(change), rtol=1e-8)
 
 

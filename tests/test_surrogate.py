@@ -29,7 +29,7 @@ def rmse(results, truth):
 def fitted(x, values, box, groups, periodic):
     data = Data(x, np.ones(len(x), bool), groups, Box(*box), periodic, True, True, True)
     with np.errstate(all="ignore"):
-        return fit_values(data, values, len(x)), data
+        return fit_values(data, values, jk.Surrogate().size), data
 
 
 def test_the_likelihoods_gradient_matches_finite_differences(rng):

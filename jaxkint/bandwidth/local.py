@@ -15,12 +15,6 @@ from jaxkint.numerics import ball_volume, safe_sqrt, squared_distances
 # The density is measured at this many rows, among at most this many neighbours.
 _LANDMARKS = 256
 _REFERENCES = 4096
-# Multiples of Silverman's bandwidth. Where the sample simply ends, a wide kernel reaches past
-# it and the weights ring. Against a declared side nothing is missed, and wider is smoother.
-_OPEN_WIDTH = 0.8
-_BOXED_WIDTH = 1.25
-# The most that the bandwidth grows per unit of distance, for each dimension.
-_SLOPE = 0.025
 # Between the widest and the narrowest kernel: an outlier's must not overflow float32.
 _MAX_VOLUME_RATIO = 1e16
 # A bound matters when the sample comes within this many of its own spreads of it.
@@ -45,9 +39,16 @@ def fixed_bandwidth(distinct: Distinct, scale: Array) -> LocalBandwidth:
 
 
 def local_bandwidth(
-    distinct: Distinct, lower: Array, upper: Array, *, may_tilt: bool
+    distinct: Distinct,
+    lower: Array,
+    upper: Array,
+    *,
+    open_width: float,
+    boxed_width: float,
+    growth: float,
+    may_tilt: bool,
 ) -> LocalBandwidth:
-    """Choose the bandwidths of `Balanced` for a Gaussian kernel.
+    """Choose the bandwidths of `Balanced`, whose settings these are, for a Gaussian kernel.
 
     `may_tilt` says that the kernel's mass behind one side is known for any scale. Behind two
     sides it never is, so there the scale is diagonal.
@@ -69,9 +70,9 @@ def local_bandwidth(
     )
     # Repeats that come from rounding are separate draws; those of a Metropolis chain are not.
     size = jnp.where(rounded, distinct.counts.sum(), distinct.size)
-    width = (_OPEN_WIDTH + boxed * (_BOXED_WIDTH - _OPEN_WIDTH)) * silverman_factor(size, d)
+    width = (open_width + boxed * (boxed_width - open_width)) * silverman_factor(size, d)
     wanted = jnp.where(live, width * _local_spread(z_landmarks, z_references, counts), jnp.inf)
-    widths = _lower_envelope(z, z_landmarks, wanted, d * _SLOPE)
+    widths = _lower_envelope(z, z_landmarks, wanted, d * growth)
     # A kernel narrower than the rounding step would see the gaps in the lattice.
     widths = jnp.maximum(widths, jnp.max(step / axis_widths(scale)))
     factor = jnp.minimum(widths / widths.min(), _MAX_VOLUME_RATIO ** (1 / max(d, 2)))

@@ -240,7 +240,7 @@ def _average_over(phi: Any, domain: Domain, target: Any, method: Method) -> Esti
     values = read_values(phi, domain.sample, "phi", domain.used)
     found, rule, unreached = means.match_target(domain, target)
     if isinstance(method, Surrogate):
-        result = means.mean_over(domain, target, found, rule, method.points, values)
+        result = means.mean_over(domain, target, found, rule, method, values)
     else:
         rule = with_noise_of_sample(rule, target.weights)
         result = _average_by_rule(rule.flagged(of_few_points(rule)), values, domain)

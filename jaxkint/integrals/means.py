@@ -116,7 +116,7 @@ def mean_by_model(setup: Setup, method: Surrogate, values: Any, *, may_decay: bo
     least = method.min_points(len(domain.periodic))
 
     def solve(columns: Numbers) -> Result:
-        job = Job(data, columns, stack([target]), None, weigh, method.points, least)
+        job = Job(data, columns, stack([target]), None, weigh, method.size, least)
         return integrate_outputs(job)
 
     found = by_columns(solve, values, domain.code)
@@ -166,13 +166,18 @@ _compiled_match = jax.jit(_match)
 
 
 def mean_over(
-    domain: Domain, target: Product | Cloud, found: Match, rule: Rule, rows: int, values: Any
+    domain: Domain,
+    target: Product | Cloud,
+    found: Match,
+    rule: Rule,
+    method: Surrogate,
+    values: Any,
 ) -> Result:
     """The surrogate's mean under a distribution or over a sample."""
     data, weigh = model_data(domain, is_volume=False), eqx.Partial(_given, rule)
 
     def solve(data: Data, target: Product | Cloud, columns: Numbers) -> Result:
-        job = Job(data, columns, stack([target]), None, weigh, rows, 0)
+        job = Job(data, columns, stack([target]), None, weigh, method.size, 0)
         return integrate_outputs(job)
 
     d = len(domain.periodic)

@@ -95,7 +95,7 @@ def region_risk(
         if isinstance(method, Surrogate):
             weigh = eqx.Partial(_mean_in_region, rule, points, root)
             return integrate_model(
-                Job(data, column, targets, (places, masses), weigh, method.points, 0)
+                Job(data, column, targets, (places, masses), weigh, method.size, 0)
             )
 
         def one(region: tuple[Numbers, Numbers]) -> means.Result:

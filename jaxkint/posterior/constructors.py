@@ -6,6 +6,7 @@ from typing import Any
 from jaxkint.posterior.posterior import Posterior, build_posterior
 from jaxkint.posterior.sources.arrays import read_arrays
 from jaxkint.posterior.sources.pymc import read_pymc
+from jaxkint.posterior.transport.growth import Transport
 
 
 def from_numpyro(
@@ -15,6 +16,7 @@ def from_numpyro(
     model_kwargs: dict | None = None,
     smooth: bool = True,
     calibrate: bool = True,
+    transport: Transport = Transport(),
 ) -> Posterior:
     """The posterior of a finished ``numpyro.infer.MCMC``, from the draws of every chain.
 
@@ -24,7 +26,7 @@ def from_numpyro(
         After its ``run``, on a model and not on a potential function.
     model_args, model_kwargs
         The model's arguments. By default, those given to ``mcmc.run``.
-    smooth, calibrate
+    smooth, calibrate, transport
         As for `from_draws`.
 
     Returns
@@ -46,7 +48,7 @@ def from_numpyro(
     from jaxkint.posterior.sources.runs import read_run
 
     draws = read_run(mcmc, model_args, model_kwargs)
-    return build_posterior(draws, smooth=smooth, calibrate=calibrate)
+    return build_posterior(draws, smooth=smooth, calibrate=calibrate, transport=transport)
 
 
 def from_model(
@@ -57,6 +59,7 @@ def from_model(
     model_kwargs: dict | None = None,
     smooth: bool = True,
     calibrate: bool = True,
+    transport: Transport = Transport(),
 ) -> Posterior:
     """The posterior of a numpyro model, from saved draws.
 
@@ -70,7 +73,7 @@ def from_model(
         `Posterior.to_xarray` gave.
     model_args, model_kwargs
         The arguments that the model was fitted with, its observations included.
-    smooth, calibrate
+    smooth, calibrate, transport
         As for `from_draws`.
 
     Returns
@@ -90,11 +93,16 @@ def from_model(
     from jaxkint.posterior.sources.runs import read_samples
 
     draws = read_samples(model, samples, model_args, model_kwargs)
-    return build_posterior(draws, smooth=smooth, calibrate=calibrate)
+    return build_posterior(draws, smooth=smooth, calibrate=calibrate, transport=transport)
 
 
 def from_pymc(
-    idata: Any, model: Any = None, *, smooth: bool = True, calibrate: bool = True
+    idata: Any,
+    model: Any = None,
+    *,
+    smooth: bool = True,
+    calibrate: bool = True,
+    transport: Transport = Transport(),
 ) -> Posterior:
     """The posterior of a PyMC model, through PyMC's own translation of it to JAX.
 
@@ -105,7 +113,7 @@ def from_pymc(
     model
         By default, the model of the enclosing ``with`` block. It must hold the data that it was
         fitted to, and have no discrete free variable.
-    smooth, calibrate
+    smooth, calibrate, transport
         As for `from_draws`.
 
     Returns
@@ -122,7 +130,9 @@ def from_pymc(
     >>> round(float(jk.from_pymc(idata, model).expect("rate").value), 3)
     3.0
     """
-    return build_posterior(read_pymc(idata, model), smooth=smooth, calibrate=calibrate)
+    return build_posterior(
+        read_pymc(idata, model), smooth=smooth, calibrate=calibrate, transport=transport
+    )
 
 
 def from_draws(
@@ -135,6 +145,7 @@ def from_draws(
     bounds: Any = None,
     smooth: bool = True,
     calibrate: bool = True,
+    transport: Transport = Transport(),
 ) -> Posterior:
     """The posterior of draws from any sampler.
 
@@ -164,6 +175,8 @@ def from_draws(
         False turns kernel smoothing off.
     calibrate
         False turns Stein features off, in the weights and in each answer.
+    transport
+        How the map is fitted.
 
     Returns
     -------
@@ -180,4 +193,4 @@ def from_draws(
     draws = read_arrays(
         draws, log_density, scores=scores, log_weights=log_weights, axes=axes, bounds=bounds
     )
-    return build_posterior(draws, smooth=smooth, calibrate=calibrate)
+    return build_posterior(draws, smooth=smooth, calibrate=calibrate, transport=transport)

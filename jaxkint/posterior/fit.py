@@ -26,6 +26,7 @@ from jaxkint.posterior.mode_weights import ModeWeights, weigh
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.posterior.stein import Directions, find_directions
+from jaxkint.posterior.transport.growth import Transport
 from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.posterior.verdict import is_stuck, judge
 from jaxkint.results.replicates import REPLICATES, Replicated, replicated_mean
@@ -89,7 +90,9 @@ class PosteriorFit(NamedTuple):
         return 1 / (self.layout.weights @ self.layout.weights)
 
 
-def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[PosteriorFit, Status]:
+def fit_posterior(
+    draws: Draws, *, smooth: bool, calibrate: bool, transport: Transport
+) -> tuple[PosteriorFit, Status]:
     """The fit, and the flags that every answer carries."""
     arrays = of_one_kind((draws.points, draws.log_density, draws.scores, draws.run.log_weights))
     searched = namespace(arrays) is np
@@ -130,7 +133,9 @@ def fit_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> tuple[Poste
         rows = ScoredDraws(x, log_density, own_scores)
         evaluate = None if density is None else target.function(partition, density)
         effort = min(1, 2 / len(groups))
-        mode = fit_mode(layout, target, rows, evaluate, seeds, sizes, effort, diagnosis.outermost)
+        mode = fit_mode(
+            layout, target, rows, evaluate, seeds, sizes, transport, effort, diagnosis.outermost
+        )
         mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
 
         bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())

@@ -14,7 +14,7 @@ from jaxkint.posterior.gaussian import centre_and_spread
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.reciprocal import UNSEEN, reciprocal, seen
 from jaxkint.posterior.stein import halves
-from jaxkint.posterior.transport.growth import fit_map, level_and_misfit
+from jaxkint.posterior.transport.growth import Transport, fit_map, level_and_misfit
 from jaxkint.posterior.transport.map import Map
 from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.results.replicates import REPLICATES, block_sums
@@ -191,6 +191,7 @@ def fit_mode(
     evaluate: Callable | None,
     seeds: Numbers,
     sizes: tuple[int, int],
+    transport: Transport,
     effort: float,
     outermost: Numbers,
 ) -> Mode:
@@ -205,7 +206,7 @@ def fit_mode(
     def fit(half: Numbers) -> Map:
         fitted, judged = (take(single, np.s_[..., shuffled + n // 2 * k]) for k in (1 - half, half))
         worth = xp.clip(count / 2, 1, size)
-        return fit_map(fitted, judged._replace(scores=None), worth, effort)
+        return fit_map(fitted, judged._replace(scores=None), worth, transport, effort)
 
     maps = each(fit, xp.arange(2), label="transport map")
     scored = rows.scores is not None

@@ -27,6 +27,7 @@ from jaxkint.posterior.reweighting import reweighted
 from jaxkint.posterior.sources.draws import Draws, Run, Source, read_log_weights
 from jaxkint.posterior.storage import as_datatree
 from jaxkint.posterior.summary import named_leaves, summary_table, top_level
+from jaxkint.posterior.transport.growth import Transport
 from jaxkint.results.estimate import Estimate
 from jaxkint.results.replicates import REPLICATES
 from jaxkint.results.rule import apply_to_leaves
@@ -422,10 +423,14 @@ class Posterior(eqx.Module):
         return f"Posterior({n} {kind}draws of {d} parameters{chains}, {methods}, {self.status})"
 
 
-def build_posterior(draws: Draws, *, smooth: bool, calibrate: bool) -> Posterior:
+def build_posterior(
+    draws: Draws, *, smooth: bool, calibrate: bool, transport: Transport
+) -> Posterior:
     """Fit and check the draws, and warn if they are flagged."""
+    if not isinstance(transport, Transport):
+        raise TypeError(f"transport must be an instance of jk.Transport; got {transport!r}.")
     with careful_arithmetic():
-        fit, status = fit_posterior(draws, smooth=smooth, calibrate=calibrate)
+        fit, status = fit_posterior(draws, smooth=smooth, calibrate=calibrate, transport=transport)
         transform = stray_jacobian(draws, fit)
     if transform:
         fact = f"the values seem to be the density of {transform}: take its log Jacobian off them"

@@ -16,6 +16,7 @@ from jaxkint.numerics import Numbers, namespace, pad_rows, padded_size
 from jaxkint.results.replicates import REPLICATES, SEGMENTS
 from jaxkint.sums.cells import find_cells
 from jaxkint.sums.operator import kernel_operator
+from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.calibration import Weighting
 from jaxkint.weights.nodes import CAPACITY, MAX_UNPOOLED
 from jaxkint.weights.passes import balance
@@ -72,8 +73,7 @@ def _volumes(z: Array, present: Array) -> Array:
         counts = jax.ops.segment_sum(kept, index, len(nodes))
     widths = jnp.full_like(nodes, widening)
     smooth = kernel_operator(Gaussian(), nodes, widths, spreads=spreads, reused=True)
-    found = balance(
-        Gaussian(), smooth, nodes, widths, counts, widths.prod(1), jnp.zeros_like(nodes)
-    )
+    mass, centre = widths.prod(1), jnp.zeros_like(nodes)
+    found = balance(Gaussian(), smooth, nodes, widths, counts, mass, centre, Balanced().passes)
     each = jnp.c_[found.weights, found.early] / jnp.maximum(jnp.c_[counts, counts[:, 0]], 1)
     return each[index] * jnp.c_[kept, kept[:, 0]]

@@ -8,6 +8,7 @@ from jax import Array
 from jaxkint.bandwidth.local import fixed_bandwidth, local_bandwidth
 from jaxkint.bandwidth.scale import axis_widths, to_kernel_frame, volume
 from jaxkint.inputs.design import Design, find_distinct
+from jaxkint.inputs.settings import check_settings, setting
 from jaxkint.kernels import Kernel
 from jaxkint.numerics import safe_divide
 from jaxkint.results.rule import Rule, jackknife_bias
@@ -16,7 +17,7 @@ from jaxkint.sums.operator import MAX_STORED_PAIRS, Operator, kernel_operator, u
 from jaxkint.weights.base import TOLERATED_SHARE, Method, stops_short
 from jaxkint.weights.kernel_mass import box_moments, is_plain_gaussian, region_moments
 from jaxkint.weights.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
-from jaxkint.weights.passes import EXTRA_SUMS, PASSES, balance
+from jaxkint.weights.passes import EXTRA_SUMS, balance
 from jaxkint.weights.polynomials import fit_polynomials
 
 # A point is at the sample's edge when its neighbours' centre is this many bandwidths off.
@@ -41,6 +42,22 @@ class Balanced(Method):
     In a box that the sample fills, the weights are then made exact for polynomials, and a few
     may turn negative. In any finite domain that it spans, they sum to the volume.
 
+    Parameters
+    ----------
+    passes
+        With momentum, 24 do the work of about a hundred plain ones. One alone is `PlugIn`.
+    open_width, boxed_width
+        The bandwidth, as a multiple of Silverman's for the density at each point. Where the sample
+        simply ends, a wide kernel reaches past it and the weights ring. Against declared sides
+        nothing is missed, and wider is smoother.
+    growth
+        The most that the bandwidth grows per unit of distance, for each dimension. With 0 every
+        point has the same.
+    polynomials
+        The most polynomials that the weights are made exact for in a box, or 0 for none.
+    noise_budget
+        The share that those may add to the sum of squared weights, which is what noise costs.
+
     Examples
     --------
     >>> import numpy as np, jaxkint as jk
@@ -49,6 +66,15 @@ class Balanced(Method):
     >>> round(float(result.value), 4)
     1.7183
     """
+
+    passes: int = setting(24, 2, 1000)
+    open_width: float = setting(0.8, 0.1, 10)
+    boxed_width: float = setting(1.25, 0.1, 10)
+    growth: float = setting(0.025, 0, 1)
+    polynomials: int = setting(256, 0, 2048)
+    noise_budget: float = setting(0.15, 0, 10)
+
+    __check_init__ = check_settings
 
     def min_points(self, d: int) -> int:
         return max(_MIN_POINTS, 2 * d)
@@ -62,7 +88,7 @@ class Balanced(Method):
             scale is not None and uses_grid("auto", kernel, n, n, d)
         ):
             return 0.0
-        return float(n) ** 2 * (PASSES * (1 if kernel.positive_definite else 2) + EXTRA_SUMS)
+        return float(n) ** 2 * (self.passes * (1 if kernel.positive_definite else 2) + EXTRA_SUMS)
 
     def rule(
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
@@ -73,7 +99,13 @@ class Balanced(Method):
         chosen, pooled = scale is None, _is_pooled(n, d, kernel, scale)
         if scale is None:
             local = local_bandwidth(
-                distinct, design.lower, design.upper, may_tilt=is_plain_gaussian(kernel)
+                distinct,
+                design.lower,
+                design.upper,
+                open_width=self.open_width,
+                boxed_width=self.boxed_width,
+                growth=self.growth,
+                may_tilt=is_plain_gaussian(kernel),
             )
             scale = local.scale * kernel.relative_width(d).astype(points.dtype)
         else:
@@ -100,7 +132,7 @@ class Balanced(Method):
             sources = to_kernel_frame(scale, points)[0]
             exact = kernel_operator(kernel, sources, widths, at=z, mesh=design.mesh)
             mass *= _pooling_error(smooth, exact, nodes, mass)
-        found = balance(kernel, smooth, z, widths, nodes.counts, mass, centre)
+        found = balance(kernel, smooth, z, widths, nodes.counts, mass, centre, self.passes)
 
         others = jnp.concatenate([found.weights[:, 1:], found.early[:, None]], axis=1)
         columns = jnp.concatenate([found.weights[:, :1], others - found.weights[:, :1]], axis=1)
@@ -108,8 +140,8 @@ class Balanced(Method):
         columns += columns[:, :1] * jnp.pad(nodes.hidden, ((0, 0), (1, 1)))
         missed, filled = jnp.zeros_like(columns[:, :0]), jnp.array(False)
         variance = found.variance[nodes.index] * nodes.share
-        if design.bounded and design.region is None:
-            columns, missed, filled = _polish_in_box(design, points, columns, variance)
+        if design.bounded and design.region is None and self.polynomials:
+            columns, missed, filled = _polish_in_box(self, design, points, columns, variance)
         weights, replicates, since_early = columns[:, 0], columns[:, 1:-1], columns[:, -1]
         edge = (found.shift > _EDGE_SHIFT**2)[nodes.index] & ~filled
         alone = (found.own_share > _ALONE_SHARE)[nodes.index] & ~filled
@@ -159,7 +191,7 @@ def _exact_for_constants(
 
 
 def _polish_in_box(
-    design: Design, points: Array, columns: Array, variance: Array
+    method: Balanced, design: Design, points: Array, columns: Array, variance: Array
 ) -> tuple[Array, Array, Array]:
     """`fit_polynomials` in the design's box, if that is finite and the sample fills it."""
     finite = jnp.isfinite(design.upper - design.lower).all()
@@ -167,8 +199,9 @@ def _polish_in_box(
     sides = jnp.where(finite, design.upper, points.max(0)) - lower
     size = jnp.prod(sides)
 
+    t = 2 * (points - lower) / sides - 1
     fitted, missed, filled = fit_polynomials(
-        2 * (points - lower) / sides - 1, columns / size, variance
+        t, columns / size, variance, method.polynomials, method.noise_budget
     )
     # Not a branch, which has no gradient once it is batched.
     filled &= finite

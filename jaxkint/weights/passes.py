@@ -10,12 +10,8 @@ from jaxkint.kernels import Kernel
 from jaxkint.numerics import safe_divide
 from jaxkint.sums.operator import Operator
 
-# With momentum these do the work of about a hundred plain passes.
-PASSES = 24
 # Sums beside the passes: one finds the edge, and two measure what is left unbalanced.
 EXTRA_SUMS = 3
-# The change since this pass probes the bias that is left.
-_EARLY_PASS = 12
 # A row whose neighbours' centre is this many bandwidths off moves half as far: no weights can
 # balance a kernel that hangs over the sample's edge, and trying makes the rest ring.
 _HALF_STEP_SHIFT = 0.25
@@ -45,6 +41,7 @@ def balance(
     counts: Array,
     mass: Array,
     centre: Array,
+    passes: int,
 ) -> Balance:
     """Solve ``smooth(u) = mass`` approximately, for positive u.
 
@@ -56,7 +53,10 @@ def balance(
         Shape ``(m, c)``: the points at each node, in the full sample and in each replicate.
     mass, centre
         The integral ``(m,)`` of each node's kernel, and its mean offset in bandwidths.
+    passes
+        Two or more. The change over the later half of them probes the bias that is left.
     """
+    halfway = min(passes // 2, passes - 2)
     target = mass[:, None]
     own = kernel(jnp.zeros_like(z[0]))
     crowd = jnp.maximum(smooth(counts), own)
@@ -78,11 +78,11 @@ def balance(
             # Smoothing twice squares the spectrum, whose negative part would otherwise grow.
             step = smooth(u * step) / target
         updated = ahead + step_size * step - _RELAXATION * (1 - step_size) * ahead
-        return (updated, change, jnp.where(t == _EARLY_PASS, updated[:, 0], early)), None
+        return (updated, change, jnp.where(t == halfway, updated[:, 0], early)), None
 
     zero = jnp.zeros_like(first)
-    passes = jnp.arange(1, PASSES, dtype=z.dtype)
-    change, _, early = lax.scan(one_pass, (zero, zero, zero[:, 0]), passes)[0]
+    later = jnp.arange(1, passes, dtype=z.dtype)
+    change, _, early = lax.scan(one_pass, (zero, zero, zero[:, 0]), later)[0]
     weights = first * jnp.exp(change)
 
     residual = smooth(weights[:, :1]) / target - 1

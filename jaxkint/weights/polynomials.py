@@ -16,15 +16,11 @@ from jax import Array, lax
 from jaxkint.linalg import solve_positive
 from jaxkint.numerics import legendre_table, matmul
 
-_MAX_TERMS = 256
 _MAX_DEGREE = 32
 _POINTS_PER_TERM = 6
 # The cost is n * terms², so a huge sample gets fewer terms.
 _MAX_GRAM_WORK = 1e10
 _ROWS_PER_CHUNK = 16384
-# The correction may add this share to the sum of squared weights, which is what noise costs.
-# To the replicates it may add as much as they hold: more means that the fit is unstable.
-_NOISE_BUDGET = 0.15
 # A fit that can afford less than this degree is extrapolating into empty corners, and harms.
 _MIN_DEGREE = 2.0
 # On the last term the penalty is at least e to minus this.
@@ -61,7 +57,9 @@ def _over_chunks(function: Callable, *arrays: Array) -> Array:
     return lax.map(jax.checkpoint(lambda chunk: function(*chunk)), chunks)
 
 
-def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Array, Array]:
+def fit_polynomials(
+    t: Array, columns: Array, freedom: Array, most_terms: int, noise_budget: float
+) -> tuple[Array, Array, Array]:
     """Correct a rule towards averaging polynomials over [-1, 1]^d exactly.
 
     This is ridge regression whose penalty grows e-fold with each degree. The penalty is the
@@ -75,6 +73,10 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
         Shape ``(n, c)``: the weights, and then changes to them.
     freedom
         Shape ``(n,)``: in proportion to the variance allowed to each weight's correction.
+    most_terms
+        The most polynomials. Those of the first degree are always among them.
+    noise_budget
+        The share that the correction may add to the sum of squared weights.
 
     Returns
     -------
@@ -83,7 +85,7 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
     share of the correction itself that falls from all of it at the lowest degree.
     """
     n, d = t.shape
-    affordable = min(_MAX_TERMS, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
+    affordable = min(most_terms, n // _POINTS_PER_TERM, int(math.sqrt(_MAX_GRAM_WORK / n)))
     exponents = exponents_by_degree(d, max(affordable, d + 1))
     degree = exponents.sum(1).astype(t.dtype)
     freedom = freedom / freedom.sum()
@@ -106,7 +108,8 @@ def fit_polynomials(t: Array, columns: Array, freedom: Array) -> tuple[Array, Ar
         squares = jnp.sum(changes**2, axis=0)
         return jnp.stack([squares[0], squares[1:].sum()])
 
-    allowed = power(columns[::stride]) * jnp.array([_NOISE_BUDGET, 1], t.dtype)
+    # To the replicates it may add as much as they hold: more means that the fit is unstable.
+    allowed = power(columns[::stride]) * jnp.array([noise_budget, 1], t.dtype)
 
     def climb(level: Array, rise: Array) -> tuple[Array, None]:
         change = matmul(solve(level + rise, shortfall).T, some_terms) * freedom[::stride]

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxkint.inputs.design import Design
+from jaxkint.inputs.settings import check_settings, setting
 from jaxkint.integrals.surrogate.closed_form import model_mean
 from jaxkint.integrals.surrogate.integral import Integral, integrate_fit
-from jaxkint.integrals.surrogate.regression import Data, SurrogateFit, fit_values
+from jaxkint.integrals.surrogate.regression import Data, ModelSize, SurrogateFit, fit_values
 from jaxkint.integrals.targets import Target
 from jaxkint.kernels import Kernel
 from jaxkint.loops import careful_arithmetic, compiled, each, is_staged, one_blas_thread
@@ -22,9 +23,6 @@ from jaxkint.results.rule import Rule
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.weights.balanced import Balanced
 from jaxkint.weights.base import Method
-
-# The matrix of this many rows takes 2 GB, and minutes to factor.
-MAX_FITTED_POINTS = 16384
 
 
 class Surrogate(Method):
@@ -38,7 +36,14 @@ class Surrogate(Method):
     ----------
     points
         The most points that the model is fitted to. The time grows with the cube of this. The
-        weights use every point.
+        weights use every point. At the limit, 16,384, the matrix takes 2 GB and minutes to factor.
+    search_points
+        The most of those points on which the process's lengths, variances and noise are chosen.
+    degree
+        The trend's highest on each axis. It is lower if the points are few or the axes many.
+    weights
+        What sums the residuals over a domain. Under another target, in a box of over four
+        dimensions, or where the model fits closely, they may not be used.
 
     Examples
     --------
@@ -49,36 +54,41 @@ class Surrogate(Method):
     1.718282
     """
 
-    points: int = eqx.field(static=True, default=2048)
+    points: int = setting(2048, Balanced().min_points(1), 16384)
+    search_points: int = setting(512, 256, 4096)
+    degree: int = setting(12, 2, 24)
+    weights: Balanced = Balanced()
 
     def __check_init__(self) -> None:
-        least = Balanced().min_points(1)
-        if not (isinstance(self.points, int) and least <= self.points <= MAX_FITTED_POINTS):
-            raise ValueError(
-                f"points must be a whole number from {least} to {MAX_FITTED_POINTS:,}; got "
-                f"{self.points!r}."
-            )
+        check_settings(self)
+        if not isinstance(self.weights, Balanced):
+            raise TypeError(f"weights must be an instance of jk.Balanced; got {self.weights!r}.")
+
+    @property
+    def size(self) -> ModelSize:
+        """The settings that shape the model."""
+        return ModelSize(self.points, self.search_points, self.degree)
 
     def min_points(self, d: int) -> int:
-        return Balanced().min_points(d)
+        return self.weights.min_points(d)
 
     def entries(self, n: int, d: int) -> int:
-        return Balanced().entries(n, d)
+        return self.weights.entries(n, d)
 
     def exact_pairs(self, n: int, d: int, kernel: Kernel, scale: Array | None) -> float:
-        return Balanced().exact_pairs(n, d, kernel, scale)
+        return self.weights.exact_pairs(n, d, kernel, scale)
 
     def rule(
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
     ) -> tuple[Rule, Array]:
-        return Balanced().rule(design, kernel, scale, blocks)
+        return self.weights.rule(design, kernel, scale, blocks)
 
 
 class Job(NamedTuple):
     """Every column of `values` ``(n, k)`` under every one of some stacked `targets`.
 
-    `details` is stacked like them. The rule for one target is ``weigh(detail)``. The model is
-    fitted to `most_rows` at most, and needs `least_rows` distinct ones.
+    `details` is stacked like them. The rule for one target is ``weigh(detail)``. The model
+    needs `least_rows` distinct rows.
     """
 
     data: Data
@@ -86,7 +96,7 @@ class Job(NamedTuple):
     targets: Target
     details: Any
     weigh: Callable[[Any], Rule]
-    most_rows: int
+    size: ModelSize
     least_rows: int
 
 
@@ -99,7 +109,7 @@ def _answers(job: Job, *, in_values: bool = False, in_places: bool = False) -> t
     """The answers; with their weights if `in_values`, and with `_slopes` if `in_places`."""
 
     def one_output(values: Numbers) -> tuple[Integral, Any]:
-        fit = fit_values(job.data, values, job.most_rows)
+        fit = fit_values(job.data, values, job.size)
 
         def one_target(target: Target, detail: Any) -> Integral:
             rule = functools.partial(job.weigh, detail)

@@ -31,10 +31,11 @@ from jaxkint.loops import in_chunks, iterate, take, when
 from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide, scramble
 from jaxkint.weights.base import stops_short
 
-# The points and the most steps of each stage of the search. Each starts where the last ended.
-_STAGES = ((128, 9), (256, 4), (512, 4))
+# Each stage of the search: its share of the search's points, and its most steps. It starts where
+# the last ended.
+_STAGES = ((0.25, 9), (0.5, 4), (1, 4))
 # Tables of covariates are wide and noisy, so their settings need more rows.
-_TABLE_STAGE = (1024, 3)
+_TABLE_STAGE = (2, 3)
 # Enough rows for the few coefficients of the envelope, and of the product.
 _ENVELOPE_ROWS, _PRODUCT_ROWS = 16384, 1024
 # With more, a product has more coefficients than those rows can test.
@@ -74,6 +75,14 @@ class Data(eqx.Module):
     spans_box: bool = eqx.field(static=True, default=False)
     spans_domain: bool = eqx.field(static=True, default=False)
     may_decay: bool = eqx.field(static=True, default=False)
+
+
+class ModelSize(NamedTuple):
+    """The settings of `Surrogate` that shape its model."""
+
+    points: int
+    search_points: int
+    degree: int
 
 
 class SurrogateFit(NamedTuple):
@@ -119,8 +128,8 @@ class SurrogateFit(NamedTuple):
         return self.root.T @ (self.root @ right)
 
 
-def fit_values(data: Data, values: Numbers, most_rows: int) -> SurrogateFit:
-    """The model for `values` ``(n,)``, fitted to at most `most_rows` of them."""
+def fit_values(data: Data, values: Numbers, size: ModelSize) -> SurrogateFit:
+    """The model for `values` ``(n,)``."""
     xp = namespace(data, values)
     distinct, waits = _distinct_rows(data, values)
     opened = _open_axes(data, values)
@@ -136,14 +145,16 @@ def fit_values(data: Data, values: Numbers, most_rows: int) -> SurrogateFit:
     log_envelope = chart.log_envelope_at(data.points)
     # The values are then of the size of the envelope.
     scale = xp.sqrt(centred @ centred / (xp.exp(2 * log_envelope) @ distinct))
-    preference = _log_preference(data, chart, log_envelope, most_rows)
-    rows = xp.argsort(waits - preference * ~closed)[:most_rows]
+    preference = _log_preference(data, chart, log_envelope, size.points)
+    rows = xp.argsort(waits - preference * ~closed)[: size.points]
     points, live, groups = take((data.points, distinct, data.groups), rows)
     y = safe_divide(centred[rows], scale)
 
-    process = _first_process(data, chart, points, live, y, closed)
+    process = _first_process(data, chart, points, live, y, size.degree, closed)
     inputs = process.inputs(points, live)
-    process = _with_settings(process, inputs, y, groups, is_table=not data.spans_domain)
+    process = _with_settings(
+        process, inputs, y, groups, size.search_points, is_table=not data.spans_domain
+    )
     root = _factor(process, inputs, groups)
     alpha, held_out = leave_one_out(root, y)
 
@@ -179,9 +190,10 @@ def _log_preference(data: Data, chart: Chart, log_envelope: Numbers, most_rows: 
 
 
 def _with_settings(
-    process: Process, inputs: Inputs, y: Numbers, groups: Numbers, *, is_table: bool
+    process: Process, inputs: Inputs, y: Numbers, groups: Numbers, points: int, *, is_table: bool
 ) -> Process:
-    stages = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
+    shares = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
+    stages = [(int(share * points), steps) for share, steps in shares]
     process = best_start(process, *take((inputs, y, groups), slice(stages[0][0])))
     for size, steps in stages[: 1 + sum(size < len(y) for size, _ in stages)]:
         stage: tuple[Inputs, Numbers, Numbers] = take((inputs, y, groups), slice(size))
@@ -249,7 +261,13 @@ def _chart(data: Data, rows: Numbers, live: Numbers, sizes: Numbers, opened: Num
 
 
 def _first_process(
-    data: Data, chart: Chart, points: Numbers, live: Numbers, y: Numbers, closed: Numbers
+    data: Data,
+    chart: Chart,
+    points: Numbers,
+    live: Numbers,
+    y: Numbers,
+    degree: int,
+    closed: Numbers,
 ) -> Process:
     xp, (m, d), t = namespace(points, y), points.shape, chart.place(points)
     if data.spans_box:
@@ -257,7 +275,7 @@ def _first_process(
         weights, reach = weights * xp.exp(chart.log_envelope(nodes)), Box(nodes[0], nodes[-1])
     else:
         nodes, weights, reach = t, live[:, None] * xp.ones(d), extent(t, live)
-    trend = additive_trend(nodes, weights, reach, m, closed)
+    trend = additive_trend(nodes, weights, reach, m, degree, closed)
     if data.spans_box:
         trend = guard_uneven_axes(below_levels(trend, t, live), t, live)
     if 1 < d <= _MAX_MULTIPLIED_AXES:

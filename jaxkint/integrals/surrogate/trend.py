@@ -13,8 +13,7 @@ from jaxkint.integrals.targets import Box, Product
 from jaxkint.loops import scan
 from jaxkint.numerics import Numbers, namespace
 
-# Higher degrees gained nothing on the tuning problems, and more features take too long.
-_MAX_DEGREE = 12
+# More take too long.
 _MAX_FEATURES = 160
 # Past the data each polynomial goes on as the parabola through three points this far apart in t.
 # Its own high degrees would explode, and closer points would follow their last wiggle.
@@ -96,10 +95,15 @@ def guard_uneven_axes(trend: Trend, t: Numbers, live: Numbers) -> Trend:
     return trend._replace(unshrunk=guarded)
 
 
-def additive_trend(nodes: Numbers, weights: Numbers, reach: Box, n: int, closed: Numbers) -> Trend:
-    """Stieltjes's procedure, for the measure with these `nodes` and `weights` on each axis."""
+def additive_trend(
+    nodes: Numbers, weights: Numbers, reach: Box, n: int, most: int, closed: Numbers
+) -> Trend:
+    """Stieltjes's procedure, for the measure with these `nodes` and `weights` on each axis.
+
+    The degree is as high as n points can afford, up to `most`.
+    """
     xp, d = namespace(nodes, weights), nodes.shape[1]
-    degree = max(min(_MAX_DEGREE, _MAX_FEATURES // d, n // (2 * d)), 2)
+    degree = max(min(most, _MAX_FEATURES // d, n // (2 * d)), 2)
     weights = weights / weights.sum(0)
 
     def raise_degree(state: tuple, _: Numbers) -> tuple[tuple, Numbers]:

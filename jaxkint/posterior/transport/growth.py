@@ -1,12 +1,15 @@
 """Grow the map layer by layer, for as long as that helps on draws that it is not fitted to."""
 
+import itertools
 import math
 from functools import partial
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 
+from jaxkint.inputs.settings import check_settings, setting
 from jaxkint.loops import choose, iterate, put, stack, when
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.gaussian import can_fit_matrix
@@ -18,16 +21,49 @@ from jaxkint.posterior.transport.train import ScoredDraws, train
 
 # Each is tried briefly for the first layer, and the best is trained in full.
 _FIRST = (Rotation.AXES, Rotation.GIVEN, Rotation.INDEPENDENT)
-_LATER = (Rotation.PRINCIPAL, Rotation.AXES, Rotation.PRINCIPAL)
-_STEPS, _MIN_STEPS, _TRIAL_SHARE = 1500, 200, 0.2
-# Steps x dimensions in one layer, past which more steps were seen to gain little.
-_MAX_WORK = 30_000
+# The later layers take these in turn.
+_LATER = (Rotation.PRINCIPAL, Rotation.AXES)
+_MIN_STEPS, _TRIAL_SHARE = 200, 0.2
+# In more dimensions further steps were seen to gain little, so a layer's work stops growing.
+_MAX_FULLY_TRAINED = 20
 # Growth stops at a misfit this small, or when a layer takes off less than this many e-folds.
 _CLOSE_ENOUGH, _WORTH_A_LAYER = 1e-3, 0.05
 # Steps are about as large as one coordinate's misfit, or they would undo the fit so far.
 _RATE_PER_MISFIT = 4
 # A draw whose log ratio is further out than this has no weight, however much further.
 _MAX_LOG_RATIO = 10.0
+
+
+class Transport(eqx.Module):
+    """How a posterior's map to a normal law is fitted.
+
+    A poorer map gives wider error bars, and may be flagged. Each half of the draws gets a map.
+
+    Parameters
+    ----------
+    layers
+        The most. Each is kept only if it helps on held-out draws. Where there are many modes, or
+        few draws for each parameter, there are two at most.
+    steps
+        Of Adam, for one layer. There are fewer past 20 parameters, and past two modes.
+    learning_rate
+        The largest. It falls with the misfit that is left.
+
+    Examples
+    --------
+    >>> import jax, jaxkint as jk
+    >>> x = jax.random.normal(jax.random.key(0), (1000,))
+    >>> quick = jk.Transport(layers=1, steps=200)
+    >>> posterior = jk.from_draws(x, lambda t: -t**2 / 2, transport=quick)
+    >>> round(float(posterior.log_evidence().value), 3)
+    0.919
+    """
+
+    layers: int = setting(4, 1, 16)
+    steps: int = setting(1500, 1, 100_000)
+    learning_rate: float = setting(0.05, 0, 1)
+
+    __check_init__ = check_settings
 
 
 class _Candidate(NamedTuple):
@@ -76,7 +112,9 @@ def _through(layer: Layer, rows: ScoredDraws) -> ScoredDraws:
     return jax.tree.map(lambda a: xp.where(sound, a, a[..., xp.argmax(sound), None]), moved)
 
 
-def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: float) -> Map:
+def fit_map(
+    rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, transport: Transport, effort: float
+) -> Map:
     """Fit to the shuffled `rows`, which are worth `count` independent ones.
 
     `effort` scales the work: it is below one where many modes each need a map.
@@ -84,10 +122,12 @@ def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: fl
     xp, d = namespace(rows), len(rows.points)
     # Past the dense layers' size, a coordinate costs about half as much.
     size = max(min(d, MAX_DENSE), d / 2)
-    steps = max(int(effort * min(_STEPS, _MAX_WORK / size)), _MIN_STEPS)
+    most = transport.steps
+    steps = max(int(effort * min(most, most * _MAX_FULLY_TRAINED / size)), min(most, _MIN_STEPS))
     thorough = d > 1 and effort > 0.5 and can_fit_matrix(*rows.points.shape)
     first = _FIRST if thorough and d <= MAX_DENSE else ()
-    later = _LATER if thorough else _LATER[:1]
+    layers = transport.layers if thorough else min(transport.layers, 2)
+    later = list(itertools.islice(itertools.cycle(_LATER), layers - 1))
     # One loop runs every round, so that its body is compiled once under jit.
     rotations = xp.asarray([*first, _FIRST[0], *later])
 
@@ -102,6 +142,7 @@ def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: fl
         scores = None if rows.scores is None else affine.push(rows.scores)
         turned = ScoredDraws(affine.forward(rows.points), rows.log_density, scores)
         rate = xp.minimum(_RATE_PER_MISFIT * trial.misfit / math.sqrt(d), 1).astype(np.float32)
+        rate *= transport.learning_rate
         warp = train(warp, turned, count.astype(np.float32), steps.astype(np.int32), rate)
         return _better(trial, _judge(Layer(affine, warp), held_out))
 
@@ -117,12 +158,12 @@ def fit_map(rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, effort: fl
         trial = when(trial.misfit > _CLOSE_ENOUGH, lambda t: improve(t, data, length), trial)
         gain, best = state.last.loss - trial.loss, _better(state.last, trial)
         # A later layer is written past the end, and counts only if it helps.
-        layers = put(state.map.layers, state.map.depth * is_later, best.layer)
-        grown = Map(layers, state.map.depth + (is_later & (gain > 0)))
+        written = put(state.map.layers, state.map.depth * is_later, best.layer)
+        grown = Map(written, state.map.depth + (is_later & (gain > 0)))
         go_on = (best.misfit > _CLOSE_ENOUGH) & (~is_later | (gain > _WORTH_A_LAYER))
         return _Growth(grown, best, data, go_on)
 
     begun = start((rows, held_out), rotations[0])
-    empty = Map(stack([begun.layer] * (1 + len(later))), np.int32(1))
+    empty = Map(stack([begun.layer] * layers), np.int32(1))
     state = _Growth(empty, begun, (rows, held_out), begun.misfit > _CLOSE_ENOUGH)
     return iterate(len(rotations), lambda k, s: when(s.go_on, partial(one_round, k), s), state).map

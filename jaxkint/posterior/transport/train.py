@@ -15,7 +15,7 @@ from jaxkint.posterior.transport.conditional import Conditional
 from jaxkint.posterior.transport.layer import Warp, normal_log_density
 
 _BATCH = 64
-_RATE, _WARM_UP = 0.05, 0.08
+_WARM_UP = 0.08
 # The lasso's strength, in standard errors of the gradient. Most entries of the matrices should be
 # zero, and few of the margins' parameters.
 _MATRIX_LASSO, _MARGIN_LASSO = 0.8, 0.15
@@ -89,6 +89,6 @@ def train(warp: Warp, rows: ScoredDraws, count: Array, steps: Array, rate: Array
         direction, moments = adam.update(gradient, moments)
         done = ((t + 1) / steps).astype(flat.dtype)
         schedule = jnp.minimum(done / _WARM_UP, jnp.maximum(1 - done, 0) ** 1.5)
-        return flat - _RATE * rate * schedule * scale * direction, moments
+        return flat - rate * schedule * scale * direction, moments
 
     return unravel(lax.fori_loop(0, steps, step, (start, adam.init(start)))[0])
