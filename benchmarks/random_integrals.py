@@ -4,6 +4,7 @@ Each family maps a generator to a function that gives an estimate, and to the tr
 """
 
 import math
+import zlib
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,8 @@ from benchmarks import integrals
 from benchmarks.simulators import DESIGNS
 
 BOX = (0, 1)
+# Smaller errors are rounding.
+FLOOR = 1e-9
 PROFILES = (np.cos, np.arctan, lambda s: np.hypot(1, s), lambda s: 1 / (1 + s * s), special.expit)
 FACTORS = (np.cosh, lambda t: 2 + np.sin(2 * t), lambda t: 1 / (1 + t**2), integrals.gaussian(1.2))
 ROUGH_FACTORS = (abs, lambda t: abs(t) ** 0.4, lambda t: 1.0 + (t > 0), lambda t: np.exp(-abs(t)))
@@ -188,3 +191,9 @@ FAMILIES = {
         150,
     ),
 }
+
+
+def problems(family):
+    """The same ones each time."""
+    draw, count = FAMILIES[family]
+    return (draw(np.random.default_rng([zlib.crc32(family.encode()), k])) for k in range(count))

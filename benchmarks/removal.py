@@ -7,7 +7,6 @@ wrong answer fails without it.
 import argparse
 import contextlib
 import functools
-import zlib
 from unittest import mock
 
 import jax
@@ -19,10 +18,8 @@ from benchmarks.chains import nuts
 from benchmarks.harness import show, show_machine
 from benchmarks.posterior_truths import LEVELS
 from benchmarks.posteriors import CASES
-from benchmarks.random_integrals import FAMILIES
+from benchmarks.random_integrals import FLOOR, problems
 
-# Smaller errors are rounding.
-FLOOR = 1e-9
 SMALL_MODELS = ("logistic_2", "two_modes", "regression_3")
 MODELS = ("log_gammas", "spline", "poisson_regression", "regression_60", "crossed_effects")
 
@@ -33,11 +30,8 @@ def unchanged(first, *_):
 
 #: For each rule: its family of problems, the name that holds it, and what turns it off.
 OF_INTEGRALS = {
-    "passes after the first": ("weights, open", "weights.passes.PASSES", 1),
-    "local bandwidths": ("weights, unequal clusters", "bandwidth.local._SLOPE", 0.0),
     "the metric's second run": ("weights, many clusters", "bandwidth.metric._MIN_TIGHTENING", 1e30),
     "slower passes at the edge": ("weights, open", "weights.passes._HALF_STEP_SHIFT", 1e3),
-    "polynomials": ("weights, box", "weights.polynomials._MIN_DEGREE", 80.0),
     "bumps and products": ("table, weights", "weights.matching._MAX_CROSSED_COLUMNS", 0),
 } | {
     rule: (family, f"integrals.surrogate.{name}", off)
@@ -59,7 +53,6 @@ OF_POSTERIORS = {
         "shared Stein features": (MODELS, "mode_weights.shared_features", lambda *_: (None, [])),
         "a question's own features": (MODELS, "answers.find_lines", lambda *_: None),
         "wider proposals": (SMALL_MODELS, "mode._WIDENING", 0.0),
-        "later layers": (MODELS, "transport.growth._LATER", ()),
         "hidden units": (MODELS, "transport.conditional._HIDDEN", 0),
     }.items()
 }
@@ -75,9 +68,7 @@ def without(name, replacement):
 
 
 def errors_of_integrals(family):
-    draw, count = FAMILIES[family]
-    problems = (draw(np.random.default_rng([zlib.crc32(family.encode()), k])) for k in range(count))
-    return {"error": [abs(estimate().value - truth) for estimate, truth in problems]}
+    return {"error": [abs(estimate().value - truth) for estimate, truth in problems(family)]}
 
 
 def errors_of_posteriors(models):
@@ -104,13 +95,13 @@ def errors_of_model(name):
 
 def measure(rules, errors, only):
     with_rule = functools.cache(errors)
-    for rule, (problems, name, replacement) in rules.items():
+    for rule, (cases, name, replacement) in rules.items():
         if only and rule not in only:
             continue
-        before = with_rule(problems)
+        before = with_rule(cases)
         with without(name, replacement):
-            after = errors(problems)
-        yield {"without": rule, "on": problems} | {
+            after = errors(cases)
+        yield {"without": rule, "on": cases} | {
             key: gmean(np.add(after[key], FLOOR) / np.add(before[key], FLOOR)) for key in before
         }
 

@@ -16,7 +16,9 @@ def setting(default: float, least: float, most: float) -> Any:
 
     def plain(value: Any) -> Any:
         """As a Python number, so that the entries of an array serve, and share compilations."""
-        if isinstance(value, np.generic | np.ndarray | jax.Array) and not is_traced(value):
+        if is_traced(value):
+            raise ValueError("A method's settings cannot be traced. Loop over them in Python.")
+        if isinstance(value, np.generic | np.ndarray | jax.Array):
             value = value.tolist()
         whole = isinstance(default, int) and isinstance(value, float) and value.is_integer()
         return int(value) if whole else value
@@ -32,8 +34,7 @@ def check_settings(holder: Any) -> None:
         (least, most), value = field.metadata["in"], getattr(holder, field.name)
         whole = isinstance(field.default, int)
         if not (isinstance(value, int if whole else numbers.Real) and least <= value <= most):
-            given = "a traced value. Loop over it in Python" if is_traced(value) else repr(value)
             raise ValueError(
                 f"{field.name} must be a {'whole ' * whole}number from {least:,} to {most:,}; got "
-                f"{given}."
+                f"{value!r}."
             )
