@@ -1,9 +1,10 @@
 """The log evidence beside published packages, on the same draws.
 
-The packages pin their own build tools, so give them an environment of their own:
+harmonic and bayesfast were made for an older Python and Cython, so give them their own environment:
 
-    python -m pip install . harmonic morphz "cython<3" extension-helpers numdifftools multiprocess
-    python -m pip install --no-deps --no-build-isolation bayesfast
+    python -m pip install . morphz "cython<3.2" setuptools setuptools-scm extension-helpers
+    python -m pip install numdifftools multiprocess flax distrax colorlog getdist scikit-learn
+    python -m pip install --no-deps --no-build-isolation --ignore-requires-python harmonic bayesfast
 """
 
 import argparse

@@ -43,7 +43,7 @@ class Case(NamedTuple):
 def with_fresh_arrays(value):
     """A copy of a function that closes over new views of its NumPy arrays.
 
-    JAX 0.10 remembers a NumPy constant's precision by the array's identity, so a function that was
+    JAX remembers a NumPy constant's precision by the array's identity, so a function that was
     traced in float32 otherwise fails in float64, and the reverse.
     """
     if isinstance(value, FunctionType) and value.__closure__:

@@ -1,5 +1,6 @@
 """The two estimators that know the density: plain Monte Carlo and importance sampling."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -129,8 +130,8 @@ def log_density_at(density: Any, sample: Sample, *, of_sample: bool = False) -> 
 def _mean_rule(design: Design, used: Array, terms: Array, blocks: int) -> Rule:
     kept = (kept_rows(_blocks(design, used), blocks) & used[:, None]).astype(terms.dtype)
     columns = terms[:, None] * safe_divide(kept, kept.sum(0))
-    none = jnp.zeros((len(terms), 0), terms.dtype)
-    return Rule(columns[:, 0], columns[:, 1:] - columns[:, :1], none, {}, jnp.zeros((), jnp.int32))
+    rule = Rule.without_errors(columns[:, 0])
+    return dataclasses.replace(rule, replicates=columns[:, 1:] - columns[:, :1])
 
 
 def _blocks(design: Design, used: Array) -> Array:
