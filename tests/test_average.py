@@ -235,3 +235,23 @@ def test_bounds_that_the_points_fill_as_pairs_by_axis_are_refused(rng):
         jk.average(x[:, 0], x, bounds=((0, 1), (2, 12)))
     with pytest.raises(TypeError, match="arguments in order"):
         jk.average(x, jnp.sin, bounds=(0, 12))
+
+
+@pytest.mark.parametrize("n", [400, 5000])
+@pytest.mark.parametrize("as_sample", [False, True])
+def test_a_close_fit_counts_the_targets_mass_past_the_data(rng, n, as_sample):
+    x, rows = rng.uniform(-2.5, 2.5, (n, 2)), 0.25 + 0.9 * rng.normal(size=(2000, 2))
+
+    def phi(x):
+        return np.cos(x[:, 0]) + x[:, 1] ** 2
+
+    result = jk.average(phi(x), x, over=rows if as_sample else dist.Normal(0.25, 0.9))
+    truth = phi(rows).mean() if as_sample else np.cos(0.25) * np.exp(-0.405) + 0.8725
+    assert right(result, truth)
+    assert result.stderr < 2e-3
+
+
+def test_a_cubic_is_continued_exactly_past_the_data(rng):
+    x = rng.uniform(-2, 2, 300)
+    result = jk.average(x**3, x, over=dist.Normal(0.5, 0.8))
+    assert result.value == close(0.125 + 1.5 * 0.64, rel=1e-6)

@@ -1,5 +1,4 @@
 import dataclasses
-import inspect
 import re
 
 import jax
@@ -20,7 +19,7 @@ RANGES = [
 
 @pytest.mark.parametrize(("kind", "name", "least", "most"), RANGES)
 def test_a_setting_takes_its_range_and_refuses_the_rest(kind, name, least, most):
-    assert re.search(rf"^(\w+, )?{name}(, \w+)?$", inspect.getdoc(kind), re.MULTILINE)
+    assert re.search(rf"\b{name}(, \w+)? : {least:,} to {most:,}\n", kind.__doc__)
     for value in (least, np.array([most])[0], jnp.asarray(most), float(most)):
         assert kind(**{name: value}) in (kind(**{name: least}), kind(**{name: most}))
     for value in (least - 1, most + 1, np.nan, None, "4", np.array([least, most])):

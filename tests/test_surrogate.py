@@ -1,5 +1,7 @@
 """The default method of `integrate`."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +58,9 @@ def test_the_integral_and_the_held_out_residuals_match_their_definitions(rng):
     nodes, weights = np.polynomial.legendre.leggauss(40)
     grid = np.stack(np.meshgrid(nodes, nodes), -1).reshape(-1, 2) / 2 + 0.5
     shares, process = np.outer(weights, weights).ravel() / 4, fit.process
-    assert integrate_exactly(fit, data.box).value == close(shares @ fit.predict(grid), rel=1e-8)
+    assert integrate_exactly(fit, data, data.box).value == close(
+        shares @ fit.predict(grid), rel=1e-8
+    )
     prior = shares @ process.covariance(process.inputs(grid, shares > 0)) @ shares
     assert process.integrals(fit.inputs, process.chart.rule(data.box))[1] == close(prior, rel=1e-8)
 
@@ -365,3 +369,9 @@ def test_a_pole_that_no_point_came_near_is_in_the_error_bar(rng):
     far = radii > (3 / 520 / np.pi) ** 0.5
     result = jk.integrate(1 / radii[far], x[far], bounds=(0, 1))
     assert result.stderr / 4 < abs(result.value - 4 * np.arcsinh(1)) < 2.5 * result.stderr
+
+
+def test_a_sharp_peak_in_the_plane_is_not_left_to_the_products_polynomials(rng):
+    x = rng.random((400, 2))
+    result = jk.integrate(np.exp(-50 * ((x - 0.5) ** 2).sum(1)), x, bounds=(0, 1))
+    assert result.value == close(np.pi / 50 * math.erf(50**0.5 / 2) ** 2, abs=5e-6)

@@ -176,7 +176,7 @@ def from_draws(
     calibrate
         False turns Stein features off, in the weights and in each answer.
     transport
-        How the map is fitted.
+        A `Transport`, which sets how long the map to a normal law is trained.
 
     Returns
     -------

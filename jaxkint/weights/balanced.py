@@ -44,18 +44,19 @@ class Balanced(Method):
 
     Parameters
     ----------
-    passes
-        With momentum, 24 do the work of about a hundred plain ones. One alone is `PlugIn`.
-    open_width, boxed_width
+    passes : 2 to 1,000
+        With momentum, 24 do the work of about a hundred plain ones. For one pass, use `PlugIn`.
+    open_width, boxed_width : 0.1 to 10
         The bandwidth, as a multiple of Silverman's for the density at each point. Where the sample
         simply ends, a wide kernel reaches past it and the weights ring. Against declared sides
-        nothing is missed, and wider is smoother.
-    growth
+        nothing is missed, and wider is smoother. A given `bandwidth` replaces these and `growth`.
+    growth : 0 to 1
         The most that the bandwidth grows per unit of distance, for each dimension. With 0 every
         point has the same.
-    polynomials
-        The most polynomials that the weights are made exact for in a box, or 0 for none.
-    noise_budget
+    polynomials : 0 to 2,048
+        About how many polynomials, at most, the weights are made exact for in a box. Any number
+        but 0 includes those of the first degree.
+    noise_budget : 0 to 10
         The share that those may add to the sum of squared weights, which is what noise costs.
 
     Examples

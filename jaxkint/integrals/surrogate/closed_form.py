@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkint.integrals.surrogate.regression import WELL_FITTED, SurrogateFit
-from jaxkint.integrals.targets import Cloud, Target
+from jaxkint.integrals.surrogate.extrapolation import past_the_data
+from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
+from jaxkint.integrals.targets import Box, Cloud, Target
 from jaxkint.loops import each
 from jaxkint.numerics import Numbers, held, namespace, safe_divide
 
@@ -17,7 +18,7 @@ class Exact(NamedTuple):
     value: Numbers
     weights: Numbers  # (m,), with which it sums the fitted values
     variance: Numbers  # under the process, given those values
-    misplaced: Numbers  # the error that the target's nodes, or its outlying rows, make in it
+    misplaced: Numbers  # the error from the target's nodes, and from its mass past the data
 
 
 def model_mean(fit: SurrogateFit, target: Target) -> Numbers:
@@ -30,7 +31,7 @@ def model_mean(fit: SurrogateFit, target: Target) -> Numbers:
     return fit.level + fit.scale * (integrals @ fit.alpha)
 
 
-def integrate_exactly(fit: SurrogateFit, target: Target) -> Exact:
+def integrate_exactly(fit: SurrogateFit, data: Data, target: Target) -> Exact:
     """The integral, with what its error bar needs."""
     xp, process = namespace(fit.alpha), fit.process
     if isinstance(target, Cloud):
@@ -49,6 +50,9 @@ def integrate_exactly(fit: SurrogateFit, target: Target) -> Exact:
     explained = ((fit.root @ first) ** 2).sum()
     # Less than this of the difference is rounding.
     variance = xp.maximum(prior * (1 - 32 * np.finfo(float).eps) - explained, 0)
+    if not isinstance(target, Box):
+        further, error = past_the_data(fit, data, target)
+        integrals, misplaced = integrals + further, xp.hypot(misplaced, error)
     return Exact(integrals @ fit.alpha, fit.solve(integrals), variance, misplaced)
 
 

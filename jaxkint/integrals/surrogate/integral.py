@@ -46,7 +46,7 @@ def integrate_fit(
     """The integral of `values` under `target`, for which `weigh` builds a rule on demand."""
     xp, is_open = namespace(values), fit.opened.any()
     y = safe_divide(values - fit.level, fit.scale) * data.used
-    exact = integrate_exactly(fit, target)
+    exact = integrate_exactly(fit, data, target)
     code = when(is_open, lambda _: diagnostics.of_envelope(fit, data), flag_if(is_open, Flag(0)))
     stderr = xp.sqrt(_variance(fit, data, exact))
     alone = Integral(exact.value, stderr, code, _on_all_rows(fit, exact.weights))

@@ -34,13 +34,13 @@ class Surrogate(Method):
 
     Parameters
     ----------
-    points
+    points : 16 to 16,384
         The most points that the model is fitted to. The time grows with the cube of this. The
-        weights use every point. At the limit, 16,384, the matrix takes 2 GB and minutes to factor.
-    search_points
+        weights use every point. At the limit the matrix takes 2 GB and minutes to factor.
+    search_points : 256 to 4,096
         The most of those points on which the process's lengths, variances and noise are chosen.
-    degree
-        The trend's highest on each axis. It is lower if the points are few or the axes many.
+    degree : 2 to 24
+        The highest degree of the trend's polynomials. Few points or many axes lower it.
     weights
         What sums the residuals over a domain. Under another target, in a box of over four
         dimensions, or where the model fits closely, they may not be used.

@@ -1,5 +1,6 @@
 """Fit the model to one column of values."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -27,7 +28,7 @@ from jaxkint.integrals.surrogate.product import multiplied_if_better
 from jaxkint.integrals.surrogate.trend import additive_trend, below_levels, guard_uneven_axes
 from jaxkint.integrals.targets import Box
 from jaxkint.linalg import add_diagonal, inverse_from_root, inverse_root, solve
-from jaxkint.loops import in_chunks, iterate, take, when
+from jaxkint.loops import choose, in_chunks, iterate, take, when
 from jaxkint.numerics import Numbers, is_traced, namespace, safe_divide, scramble
 from jaxkint.weights.base import stops_short
 
@@ -151,10 +152,13 @@ def fit_values(data: Data, values: Numbers, size: ModelSize) -> SurrogateFit:
     y = safe_divide(centred[rows], scale)
 
     process = _first_process(data, chart, points, live, y, size.degree, closed)
+
+    def search(process: Process) -> tuple[Process, Numbers]:
+        sample = process.inputs(points, live), y, groups
+        return _with_settings(process, *sample, size.search_points, is_table=not data.spans_domain)
+
+    process = _product_or_sum(search, process)
     inputs = process.inputs(points, live)
-    process = _with_settings(
-        process, inputs, y, groups, size.search_points, is_table=not data.spans_domain
-    )
     root = _factor(process, inputs, groups)
     alpha, held_out = leave_one_out(root, y)
 
@@ -189,16 +193,40 @@ def _log_preference(data: Data, chart: Chart, log_envelope: Numbers, most_rows: 
     return log_envelope / 4 + rarity.clip(0, 2 * np.log(len(t) / most_rows))
 
 
+def _product_or_sum(
+    search: Callable[[Process], tuple[Process, Numbers]], first: Process
+) -> Process:
+    """`search` from the first process, and in the plane also without its product; then the better.
+
+    There the process alone may resolve a sharp peak, round which the product's polynomials ring.
+    """
+    xp, coefficients = namespace(first), first.trend.coefficients
+    if len(coefficients) != 2:
+        return search(first)[0]
+
+    def attempt(k: Numbers, best: tuple[Process, Numbers]) -> tuple[Process, Numbers]:
+        def searched(_: tuple) -> tuple[Process, Numbers]:
+            trend = first.trend._replace(coefficients=coefficients * (k == 0))
+            found = search(first._replace(trend=trend))
+            return choose((k == 0) | (found[1] < best[1]), found, best)
+
+        return when((k == 0) | coefficients.any(), searched, best)
+
+    return iterate(2, attempt, (first, xp.ones(())))[0]
+
+
 def _with_settings(
     process: Process, inputs: Inputs, y: Numbers, groups: Numbers, points: int, *, is_table: bool
-) -> Process:
+) -> tuple[Process, Numbers]:
+    """With the held-out residuals' share of the values' squares."""
     shares = _STAGES + (_TABLE_STAGE,) * (is_table and inputs.t.shape[1] > 3)
     stages = [(int(share * points), steps) for share, steps in shares]
     process = best_start(process, *take((inputs, y, groups), slice(stages[0][0])))
     for size, steps in stages[: 1 + sum(size < len(y) for size, _ in stages)]:
         stage: tuple[Inputs, Numbers, Numbers] = take((inputs, y, groups), slice(size))
         process, misfit = most_likely(process, *stage, steps, len(y))
-    return when(misfit > _ROUGH, lambda found: smoother_if_better(found, *stage, misfit), process)
+    rough = misfit > _ROUGH
+    return when(rough, lambda found: smoother_if_better(found, *stage, misfit), process), misfit
 
 
 def _factor(process: Process, inputs: Inputs, groups: Numbers) -> Numbers:

@@ -35,20 +35,28 @@ class Trend(NamedTuple):
 
     def polynomials(self, t: Numbers) -> Numbers:
         """Shape ``(n, d, degree)``, from the first degree on."""
+        return self.continuations(t, 2)[-1]
+
+    def continuations(self, t: Numbers, degree: int) -> list[Numbers]:
+        """The polynomials, going on past the data as a line, a parabola, and so to this degree."""
         xp = namespace(t)
 
         def raise_degree(state: tuple, step: Numbers) -> tuple[tuple, Numbers]:
             (previous, current), (centre, back, inverse_norm) = state, step
-            raised = ((three - centre) * current - back * previous) * inverse_norm
+            raised = ((inward - centre) * current - back * previous) * inverse_norm
             return (current, raised), raised
 
         edge = t.clip(*self.reach)
         past = abs(t - edge) / _STEP_BACK
-        three = edge - xp.sign(t - edge) * _STEP_BACK * np.arange(3.0)[:, None, None]
-        table = scan(raise_degree, (0 * three, 1 + 0 * three), self.recurrence)
-        first, second = table[:, 0] - table[:, 1], table[:, 0] - 2 * table[:, 1] + table[:, 2]
-        table = table[:, 0] + past * (first + (past + 1) / 2 * second)
-        return xp.moveaxis(table, 0, -1)
+        inward = edge - xp.sign(t - edge) * _STEP_BACK * np.arange(degree + 1.0)[:, None, None]
+        differences = scan(raise_degree, (0 * inward, 1 + 0 * inward), self.recurrence)
+        # The partial sums of Newton's backward formula.
+        sums, binomial = [differences[:, 0]], xp.ones_like(past)
+        for k in range(degree):
+            differences = differences[:, :-1] - differences[:, 1:]
+            binomial = binomial * (past + k) / (k + 1)
+            sums.append(sums[-1] + binomial * differences[:, 0])
+        return [xp.moveaxis(table, 0, -1) for table in sums[1:]]
 
     def features(self, chart: Chart, t: Numbers) -> Numbers:
         """Shape ``(n, d * degree + 2)``."""

@@ -41,13 +41,13 @@ class Transport(eqx.Module):
 
     Parameters
     ----------
-    layers
-        The most. Each is kept only if it helps on held-out draws. Where there are many modes, or
-        few draws for each parameter, there are two at most.
-    steps
-        Of Adam, for one layer. There are fewer past 20 parameters, and past two modes.
-    learning_rate
-        The largest. It falls with the misfit that is left.
+    layers : 1 to 16
+        The most layers in a map. Each is kept only if it helps on held-out draws. Where there are
+        many modes, or few draws for each parameter, there are two at most.
+    steps : 1 to 100,000
+        The steps of Adam that train one layer. There are fewer past 20 parameters or two modes.
+    learning_rate : 0 to 1
+        Adam's largest step size. A layer that starts close to its target takes smaller steps.
 
     Examples
     --------
