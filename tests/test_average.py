@@ -255,3 +255,38 @@ def test_a_cubic_is_continued_exactly_past_the_data(rng):
     x = rng.uniform(-2, 2, 300)
     result = jk.average(x**3, x, over=dist.Normal(0.5, 0.8))
     assert result.value == close(0.125 + 1.5 * 0.64, rel=1e-6)
+
+
+def additive(x):
+    return (np.hypot(1, x) + np.tanh(x + 0.5)).sum(1)
+
+
+def additive_mean(weights):
+    """For one axis."""
+    nodes = np.linspace(-8, 8, 16000, endpoint=False) + 0.0005
+    return np.average(additive(nodes[:, None]), weights=weights(nodes))
+
+
+@pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
+@pytest.mark.parametrize("empty", [(1.6, 2), (-0.3, 0.3)], ids=["at a side", "in the middle"])
+def test_a_close_fit_counts_its_guess_in_an_empty_slab_of_a_box(rng, empty):
+    samples = [
+        x[(x[:, 0] < empty[0]) | (x[:, 0] > empty[1])][:200]
+        for x in rng.uniform(-2, 2, (20, 400, 3))
+    ]
+    results = [jk.average(additive(x), x, bounds=(-2, 2)) for x in samples]
+    truth = 3 * additive_mean(lambda nodes: abs(nodes) < 2)
+    scores = [abs(result.value - truth) / result.stderr for result in results if result.ok]
+    assert len(scores) >= 10
+    assert np.sqrt(np.mean(np.square(scores))) < 1.3
+
+
+def test_a_grid_says_little_between_its_levels_and_all_on_them(rng):
+    axis = np.linspace(-3, 3, 7)
+    x = np.stack(np.meshgrid(axis, axis), -1).reshape(-1, 2)
+    between = jk.average(additive(x), x, over=dist.Normal(0.3, 0.7))
+    assert right(between, 2 * additive_mean(stats.norm(0.3, 0.7).pdf))
+    rows = rng.choice(axis[1:], (500, 2))
+    on_them = jk.average(additive(x), x, over=rows)
+    assert right(on_them, additive(rows).mean())
+    assert on_them.stderr < between.stderr / 100

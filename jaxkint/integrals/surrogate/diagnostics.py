@@ -45,6 +45,8 @@ _EVEN = 0.02
 _VOID_RATIO, _NEIGHBOURS, _MAX_VOID_DIMENSION = 4.0, 8, 4
 # A void matters from this share of the domain on, which these nodes can just see.
 _VOID_NODES, _MAX_VOID_SHARE = 256, 0.01
+# So many nodes show what share of a target lies between a column's levels, by more than rounding.
+_LEVEL_NODES, _SAME_LEVEL = 64, 1e-4
 
 
 def is_even(fit: SurrogateFit, data: Data) -> Numbers:
@@ -114,11 +116,18 @@ def of_values(
     return code | flag_if((events > 0) & (events < MIN_EVENTS), Flag.IMPRECISE), excess
 
 
-def between_levels(fit: SurrogateFit, y: Numbers) -> Numbers:
+def between_levels(fit: SurrogateFit, y: Numbers, target: Target) -> Numbers:
     """On a grid no residual shows what lies between the levels, so extrapolate the coefficients."""
     xp, trend, live = namespace(y), fit.process.trend, fit.inputs.live
     resolved = (trend.recurrence[:, 2] != 0).T
     (d, degree), counts = resolved.shape, resolved.sum(1, keepdims=True)
+
+    def off_the_levels() -> Numbers:
+        if not isinstance(target, Cloud):
+            return xp.ones(d)
+        nodes = fit.process.chart.place(target.nodes[0, :_LEVEL_NODES])
+        gaps = xp.where(live[:, None], abs(nodes[:, None] - fit.inputs.t), np.inf).min(1)
+        return (gaps > _SAME_LEVEL).mean(0, where=target.weights[0, :_LEVEL_NODES, None] != 0)
 
     def next_terms(_: Numbers) -> Numbers:
         terms = trend.polynomials(fit.inputs.t).reshape(len(live), -1)
@@ -129,7 +138,7 @@ def between_levels(fit: SurrogateFit, y: Numbers) -> Numbers:
         fall = safe_divide(sizes, sizes.max(1, keepdims=True)) ** (1 / np.maximum(degrees - 1, 1))
         # From the last two, as symmetry may make one of them zero.
         last = (degrees >= counts - 1) & (degrees > 1) & resolved & (counts < degree)
-        return xp.where(last, sizes * fall ** (counts + 1 - degrees), 0).max(1).sum()
+        return xp.where(last, sizes * fall ** (counts + 1 - degrees), 0).max(1) @ off_the_levels()
 
     return when((counts < degree).any() & trend.has_constant, next_terms, xp.zeros(()))
 

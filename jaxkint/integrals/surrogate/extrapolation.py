@@ -1,26 +1,64 @@
-"""Past the data the trend goes on as a parabola. This adds the terms that a parabola leaves out."""
+"""What a close fit guesses where it has no points, which no single held-out residual shows.
 
+In a poor fit these terms are noise, which the process's variance already holds.
+"""
+
+from jaxkint.integrals.surrogate.chart import extent
 from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
-from jaxkint.integrals.targets import Cloud, Product
+from jaxkint.integrals.surrogate.trend import Trend
+from jaxkint.integrals.targets import Box, Cloud, Product, Target
 from jaxkint.loops import each, when
-from jaxkint.numerics import Numbers, namespace
+from jaxkint.numerics import Numbers, namespace, safe_divide
+
+# The rows that are left out together: this many, or this share of few.
+_HEAVIEST, _HEAVIEST_SHARE = 32, 1 / 6
+# n times the sum of the squared shares of the weights. Points that fill a box stay below this.
+_UNEVEN_WEIGHTS = 1.5
+
+
+def across_gaps(fit: SurrogateFit, weights: Numbers) -> Numbers:
+    """How the integral moves without the rows of most weight, which stand for empty places."""
+    xp = namespace(weights)
+
+    def without_them(_: Numbers) -> Numbers:
+        rows = xp.argsort(-abs(weights))[: min(_HEAVIEST, int(_HEAVIEST_SHARE * len(weights)))]
+        return weights[rows] @ fit.held_out_together(rows)
+
+    uneven = fit.inputs.live.sum() * weights @ weights > _UNEVEN_WEIGHTS * weights.sum() ** 2
+    return when(uneven & (fit.misfit < WELL_FITTED), without_them, xp.zeros(()))
+
+
+def up_to_the_sides(fit: SurrogateFit, data: Data, box: Box) -> Numbers:
+    """In a box the trend keeps its high degrees past the data. This is how far they swing.
+
+    That is their distance from a quartic, in so far as a quartic's last terms do not explain it.
+    """
+    xp, process = namespace(fit.alpha), fit.process
+
+    def swing(_: Numbers) -> Numbers:
+        ending = process.trend._replace(reach=extent(fit.inputs.t, fit.inputs.live))
+        own = process.trend.means(process.chart, process.chart.rule(box))
+        means = xp.concatenate([_mean_features(fit, ending, data, box)[1:], own[None]])
+        steps = _covariances(fit, xp.diff(means, axis=0)) @ fit.alpha
+        return safe_divide(steps[-1] ** 3, steps @ steps)
+
+    return when((fit.misfit < WELL_FITTED) & ~fit.opened.any(), swing, xp.zeros(()))
 
 
 def past_the_data(
     fit: SurrogateFit, data: Data, target: Product | Cloud
 ) -> tuple[Numbers, Numbers]:
-    """What to add to the integral of each row's covariance; and the error of the parabola.
+    """For any other target the trend goes on as a parabola. These are the terms that it leaves out.
 
-    The cubic and the quartic term are both errors, as either may vanish by chance where the data
-    end. They join the answer only if they shrink. In a poor fit they are noise, which the
-    process's variance already holds.
+    The results are what to add to the integral of each row's covariance, and the error. The cubic
+    and the quartic term are both errors, as either may vanish by chance where the data end. They
+    join the answer only if they shrink.
     """
-    xp, process = namespace(fit.alpha), fit.process
+    xp = namespace(fit.alpha)
 
     def terms(_: tuple) -> tuple[Numbers, Numbers]:
-        changes = xp.diff(_mean_features(fit, data, target), axis=0)
-        count = changes.shape[1]
-        covariances = changes * process.variances()[1][:count] @ fit.inputs.features[:, :count].T
+        means = _mean_features(fit, fit.process.trend, data, target)
+        covariances = _covariances(fit, xp.diff(means, axis=0))
         square, cubic, quartic = abs(covariances @ fit.alpha)
         # A term larger than those before it shows that the series diverges, and no more.
         error = xp.hypot(cubic, xp.minimum(quartic, xp.maximum(square, cubic)))
@@ -29,9 +67,15 @@ def past_the_data(
     return when(fit.misfit < WELL_FITTED, terms, (xp.zeros_like(fit.alpha), xp.zeros(())))
 
 
-def _mean_features(fit: SurrogateFit, data: Data, target: Product | Cloud) -> Numbers:
-    """Those of the trend under the target: going on past the data with degrees 1 to 4."""
-    xp, chart, trend = namespace(fit.alpha), fit.process.chart, fit.process.trend
+def _covariances(fit: SurrogateFit, features: Numbers) -> Numbers:
+    """Of each row of the trend's `features`, with each fitted row."""
+    count = features.shape[1]
+    return features * fit.process.variances()[1][:count] @ fit.inputs.features[:, :count].T
+
+
+def _mean_features(fit: SurrogateFit, trend: Trend, data: Data, target: Target) -> Numbers:
+    """Those of the `trend` under the target, going on past the data with degrees 1 to 4."""
+    xp, chart = namespace(fit.alpha), fit.process.chart
     points = chart.place(xp.where(data.used[:, None], data.points, data.points[fit.rows[0]]))
     lower, upper = points.min(0), points.max(0)
 
@@ -40,7 +84,7 @@ def _mean_features(fit: SurrogateFit, data: Data, target: Product | Cloud) -> Nu
         tables = xp.stack(trend.continuations(t, 4))
         return xp.where(((t < lower) | (t > upper))[..., None], tables, tables[1])
 
-    if isinstance(target, Product):
+    if not isinstance(target, Cloud):
         rule = chart.rule(target)
         moments = (rule.weights[..., None] * polynomials(rule.nodes)).sum(1)
         return trend.multiply(xp.tile(rule.weights.sum(0), (len(moments), 1)), moments)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from jaxkint.integrals.surrogate import diagnostics
 from jaxkint.integrals.surrogate.closed_form import Exact, integrate_exactly, sum_covariances
+from jaxkint.integrals.surrogate.extrapolation import across_gaps, up_to_the_sides
 from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
 from jaxkint.integrals.target_weights import of_few_points
-from jaxkint.integrals.targets import Cloud, Target
+from jaxkint.integrals.targets import Box, Cloud, Target
 from jaxkint.loops import choose, put, when
 from jaxkint.numerics import Numbers, namespace, safe_divide, sum_by_label
 from jaxkint.results.replicates import squared_error
@@ -134,9 +135,11 @@ def _judge(
         return diagnostics.mass_past_the_sample(fit, data, y), limit
 
     past, limit = when(fit.opened.any(), beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
-    probes = [stderr, exact.misplaced, past, excess]
-    if data.spans_box:
-        probes.append(diagnostics.between_levels(fit, y))
+    probes = [stderr, exact.misplaced, past, excess, diagnostics.between_levels(fit, y, target)]
+    if data.spans_domain:
+        probes.append(across_gaps(fit, exact.weights))
+    if isinstance(target, Box):
+        probes.append(up_to_the_sides(fit, data, target))
     if isinstance(target, Cloud) and target.is_sample:
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
