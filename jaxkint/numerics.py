@@ -118,6 +118,13 @@ def thinning(count: int, most: int) -> slice:
     return slice(None, None, -(-count // most))
 
 
+def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
+    """Rows in increasing order, each as often as its weight asks: systematic resampling."""
+    xp, edges = namespace(weights, offset), weights.cumsum()
+    rows = xp.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1])
+    return xp.minimum(rows, len(weights) - 1)
+
+
 def ball_volume(d: int) -> float:
     """Of the unit ball."""
     return math.pi ** (d / 2) / math.gamma(d / 2 + 1)

@@ -287,6 +287,7 @@ def test_a_grid_says_little_between_its_levels_and_all_on_them(rng):
     between = jk.average(additive(x), x, over=dist.Normal(0.3, 0.7))
     assert right(between, 2 * additive_mean(stats.norm(0.3, 0.7).pdf))
     rows = rng.choice(axis[1:], (500, 2))
-    on_them = jk.average(additive(x), x, over=rows)
+    outside = np.full((100, 2), 9.5)
+    on_them = jk.average(additive(x), x, over=np.r_[outside, rows], bounds=(-4, 4))
     assert right(on_them, additive(rows).mean())
     assert on_them.stderr < between.stderr / 100

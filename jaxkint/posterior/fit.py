@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxkint.loops import choose, each, of_one_kind, stack, take
-from jaxkint.numerics import Numbers, namespace, sum_by_label
+from jaxkint.numerics import Numbers, namespace, resampled, sum_by_label
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.chains import Layout, lay_out
 from jaxkint.posterior.checks import FALSE_ALARM, FALSE_ALARM_FROM_SAMPLER, Findings, check_mode
@@ -18,7 +18,6 @@ from jaxkint.posterior.importance import (
     diagnose_weights,
     exchangeable_order,
     normalised,
-    resampled,
 )
 from jaxkint.posterior.jumps import score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate

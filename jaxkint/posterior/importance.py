@@ -29,13 +29,6 @@ def exchangeable_order(weights: Numbers) -> Numbers:
     return xp.where(scheduled, np.random.default_rng(0).permutation(n), np.arange(n))
 
 
-def resampled(weights: Numbers, count: int, offset: Numbers = 0.5) -> Numbers:
-    """Rows in increasing order, each as often as its weight asks: systematic resampling."""
-    xp, edges = namespace(weights, offset), weights.cumsum()
-    rows = xp.searchsorted(edges, (np.arange(count) + offset) / count * edges[-1])
-    return xp.minimum(rows, len(weights) - 1)
-
-
 def tail_of(weights: Numbers) -> tuple[Numbers, Numbers]:
     """The Pareto shape of some weights, and the largest."""
     ordered = namespace(weights).sort(weights)

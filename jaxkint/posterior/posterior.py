@@ -14,12 +14,11 @@ from jax import Array
 from jaxkint.inputs.integrand import check_values
 from jaxkint.inputs.numbers import as_numbers
 from jaxkint.loops import careful_arithmetic, is_staged, of_one_kind
-from jaxkint.numerics import Numbers, is_traced, namespace
+from jaxkint.numerics import Numbers, is_traced, namespace, resampled
 from jaxkint.posterior.answers import Answer, Functions, answer
 from jaxkint.posterior.derivatives import mean_change, quantile_change
 from jaxkint.posterior.evidence import DEFAULT_EVALUATIONS, log_mass
 from jaxkint.posterior.fit import PosteriorFit, fit_posterior
-from jaxkint.posterior.importance import resampled
 from jaxkint.posterior.jacobians import stray_jacobian
 from jaxkint.posterior.mode_weights import CALIBRATED, SMOOTHED
 from jaxkint.posterior.questions import at_draws, at_proposals

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from jaxkint.posterior.importance import resampled
+from jaxkint.numerics import resampled
 from jaxkint.posterior.sources.draws import Run
 from jaxkint.posterior.sources.labelled import FORMAT, FORMAT_KEY, SITE_KEY, WEIGHTED_KEY
 

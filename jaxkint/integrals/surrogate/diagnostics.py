@@ -10,7 +10,7 @@ from jaxkint.integrals.target_weights import of_effective_size
 from jaxkint.integrals.targets import Cloud, Target
 from jaxkint.linalg import solve
 from jaxkint.loops import take, when
-from jaxkint.numerics import Numbers, ball_volume, namespace, safe_divide
+from jaxkint.numerics import Numbers, ball_volume, namespace, resampled, safe_divide
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.results.tails import (
     MIN_EVENTS,
@@ -125,9 +125,10 @@ def between_levels(fit: SurrogateFit, y: Numbers, target: Target) -> Numbers:
     def off_the_levels() -> Numbers:
         if not isinstance(target, Cloud):
             return xp.ones(d)
-        nodes = fit.process.chart.place(target.nodes[0, :_LEVEL_NODES])
+        rows = resampled(abs(target.weights).ravel(), _LEVEL_NODES)
+        nodes = fit.process.chart.place(target.nodes.reshape(-1, d)[rows])
         gaps = xp.where(live[:, None], abs(nodes[:, None] - fit.inputs.t), np.inf).min(1)
-        return (gaps > _SAME_LEVEL).mean(0, where=target.weights[0, :_LEVEL_NODES, None] != 0)
+        return (gaps > _SAME_LEVEL).mean(0, dtype=y.dtype)
 
     def next_terms(_: Numbers) -> Numbers:
         terms = trend.polynomials(fit.inputs.t).reshape(len(live), -1)
