@@ -375,3 +375,12 @@ def test_a_sharp_peak_in_the_plane_is_not_left_to_the_products_polynomials(rng):
     x = rng.random((400, 2))
     result = jk.integrate(np.exp(-50 * ((x - 0.5) ** 2).sum(1)), x, bounds=(0, 1))
     assert result.value == close(np.pi / 50 * math.erf(50**0.5 / 2) ** 2, abs=5e-6)
+
+
+@pytest.mark.slow
+def test_the_models_guess_between_clusters_does_not_widen_the_weights_answer(rng):
+    x = np.r_[rng.normal(0, 1, (1400, 2)), rng.normal(5, 0.4, (600, 2))]
+    values = stats.norm.pdf(x, 0.2, 0.5).prod(1) + stats.norm.pdf(x, 5, 0.22).prod(1)
+    result = jk.integrate(values, x)
+    assert right(result, 2)
+    assert result.stderr < 2 * jk.integrate(values, x, method=jk.Balanced()).stderr

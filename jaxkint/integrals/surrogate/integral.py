@@ -27,12 +27,16 @@ _MIN_SHARE_FOUND, _MAX_EXCESS = 0.5, 0.1
 
 
 class Integral(NamedTuple):
-    """`weights` ``(n,)`` are the derivatives of `value` in the values, if the settings are held."""
+    """`weights` ``(n,)`` are the derivatives of `value` in the values, if the settings are held.
+
+    `guessed` is the model's error in empty places. It joins `stderr` last, by the model's share.
+    """
 
     value: Numbers
     stderr: Numbers
     code: Numbers
     weights: Numbers
+    guessed: Numbers
 
 
 def integrate_fit(
@@ -50,17 +54,22 @@ def integrate_fit(
     exact = integrate_exactly(fit, data, target)
     code = when(is_open, lambda _: diagnostics.of_envelope(fit, data), flag_if(is_open, Flag(0)))
     stderr = xp.sqrt(_variance(fit, data, exact))
-    alone = Integral(exact.value, stderr, code, _on_all_rows(fit, exact.weights))
+    guessed = across_gaps(fit, exact.weights) if data.spans_domain else xp.zeros(())
+    if isinstance(target, Box):
+        guessed = xp.hypot(guessed, up_to_the_sides(fit, data, target))
+    alone = Integral(exact.value, stderr, code, _on_all_rows(fit, exact.weights), guessed)
     found = when(
         _needs_weights(fit, data),
         lambda _: _with_weights(fit, data, y, weigh(), alone, differentiated),
         _towards_equal_weights(fit, data, alone),
     )
-    stderr, code = _judge(fit, data, y, target, exact, found.stderr)
+    stderr, code = _judge(fit, data, y, target, exact, xp.hypot(found.stderr, found.guessed))
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
     value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
-    return Integral(value, fit.scale * stderr, code | found.code, weights)
+    return Integral(
+        value, fit.scale * stderr, code | found.code, weights, fit.scale * found.guessed
+    )
 
 
 def _towards_equal_weights(fit: SurrogateFit, data: Data, alone: Integral) -> Integral:
@@ -106,7 +115,7 @@ def _with_weights(
     # The flags that a rule gives the values depend on an offset, so a closed domain has none.
     closed = xp.sqrt(xp.maximum(stderr**2, noise) + bias), rule.code
     stderr, code = choose(is_open, (stderr, code), closed)
-    plain = Integral(value, stderr, code, rule.weights)
+    plain = Integral(value, stderr, code, rule.weights, xp.zeros(()))
 
     unseen = ~(found > _MIN_SHARE_FOUND)
 
@@ -136,10 +145,6 @@ def _judge(
 
     past, limit = when(fit.opened.any(), beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
     probes = [stderr, exact.misplaced, past, excess, diagnostics.between_levels(fit, y, target)]
-    if data.spans_domain:
-        probes.append(across_gaps(fit, exact.weights))
-    if isinstance(target, Box):
-        probes.append(up_to_the_sides(fit, data, target))
     if isinstance(target, Cloud) and target.is_sample:
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
@@ -168,7 +173,7 @@ def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: Integral) -> Inte
     total = alone.weights + _on_all_rows(fit, slopes)
     # The sum may be small by chance, so its own noise counts too.
     stderr = xp.sqrt(alone.stderr**2 + added**2 + on_rows**2 @ fit.held_out**2)
-    return Integral(alone.value + added, stderr, alone.code, total)
+    return alone._replace(value=alone.value + added, stderr=stderr, weights=total)
 
 
 def _with_other_rows(
@@ -185,7 +190,7 @@ def _with_other_rows(
     if differentiated:
         pull = sum_covariances(fit, data.points[None], rule.weights[None])[0]
         total = total + rule.weights - _on_all_rows(fit, fit.solve(pull))
-    return Integral(alone.value + added, stderr, alone.code, total)
+    return alone._replace(value=alone.value + added, stderr=stderr, weights=total)
 
 
 def _blend(joint: Integral, plain: Integral) -> Integral:
@@ -199,8 +204,8 @@ def _blend(joint: Integral, plain: Integral) -> Integral:
     share = xp.where((plain.code == 0) & (joint.code != 0) & agree, 1, share)
     share = xp.where((plain.code != 0) & (joint.code == 0), 0, share)
     joint = choose(xp.isfinite(joint.stderr + joint.value), joint, plain)
-    value, stderr, _, weights = (a + share * (b - a) for a, b in zip(joint, plain, strict=True))
-    return Integral(value, stderr, xp.where(share > 0.5, plain.code, joint.code), weights)
+    mixed = Integral(*(a + share * (b - a) for a, b in zip(joint, plain, strict=True)))
+    return mixed._replace(code=xp.where(share > 0.5, plain.code, joint.code))
 
 
 def _on_all_rows(fit: SurrogateFit, on_rows: Numbers) -> Numbers:
