@@ -52,5 +52,5 @@ def test_help_gives_the_arguments_the_result_and_an_example(member):
         assert "Returns\n" in text
     elif not issubclass(member, Method | jk.Kernel):
         return
-    listed = re.findall(r"^(\w+(?:, \w+)*)$", inspect.cleandoc(text), re.MULTILINE)
+    listed = re.findall(r"^(\w+(?:, \w+)*)(?: : .*)?$", inspect.cleandoc(text), re.MULTILINE)
     assert set(inspect.signature(member).parameters) <= {"self", *", ".join(listed).split(", ")}
