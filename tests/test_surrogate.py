@@ -58,9 +58,7 @@ def test_the_integral_and_the_held_out_residuals_match_their_definitions(rng):
     nodes, weights = np.polynomial.legendre.leggauss(40)
     grid = np.stack(np.meshgrid(nodes, nodes), -1).reshape(-1, 2) / 2 + 0.5
     shares, process = np.outer(weights, weights).ravel() / 4, fit.process
-    assert integrate_exactly(fit, data, data.box).value == close(
-        shares @ fit.predict(grid), rel=1e-8
-    )
+    assert integrate_exactly(fit, data.box).value == close(shares @ fit.predict(grid), rel=1e-8)
     prior = shares @ process.covariance(process.inputs(grid, shares > 0)) @ shares
     assert process.integrals(fit.inputs, process.chart.rule(data.box))[1] == close(prior, rel=1e-8)
 

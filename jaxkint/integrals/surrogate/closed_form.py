@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkint.integrals.surrogate.extrapolation import past_the_data
-from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
+from jaxkint.integrals.surrogate.regression import WELL_FITTED, SurrogateFit
 from jaxkint.integrals.targets import Box, Cloud, Target
 from jaxkint.loops import each
 from jaxkint.numerics import Numbers, held, namespace, safe_divide
@@ -31,7 +31,7 @@ def model_mean(fit: SurrogateFit, target: Target) -> Numbers:
     return fit.level + fit.scale * (integrals @ fit.alpha)
 
 
-def integrate_exactly(fit: SurrogateFit, data: Data, target: Target) -> Exact:
+def integrate_exactly(fit: SurrogateFit, target: Target) -> Exact:
     """The integral, with what its error bar needs."""
     xp, process = namespace(fit.alpha), fit.process
     if isinstance(target, Cloud):
@@ -51,7 +51,7 @@ def integrate_exactly(fit: SurrogateFit, data: Data, target: Target) -> Exact:
     # Less than this of the difference is rounding.
     variance = xp.maximum(prior * (1 - 32 * np.finfo(float).eps) - explained, 0)
     if not isinstance(target, Box):
-        further, error = past_the_data(fit, data, target)
+        further, error = past_the_data(fit, target)
         integrals, misplaced = integrals + further, xp.hypot(misplaced, error)
     return Exact(integrals @ fit.alpha, fit.solve(integrals), variance, misplaced)
 

@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from jaxkint.integrals.surrogate.chart import extent, is_finite
+from jaxkint.integrals.surrogate.chart import is_finite
 from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
 from jaxkint.integrals.target_weights import of_effective_size
 from jaxkint.integrals.targets import Cloud, Target
-from jaxkint.linalg import solve
 from jaxkint.loops import take, when
-from jaxkint.numerics import Numbers, ball_volume, namespace, resampled, safe_divide
+from jaxkint.numerics import Numbers, ball_volume, namespace, safe_divide
 from jaxkint.results.status import Flag, flag_if
 from jaxkint.results.tails import (
     MIN_EVENTS,
@@ -45,8 +44,6 @@ _EVEN = 0.02
 _VOID_RATIO, _NEIGHBOURS, _MAX_VOID_DIMENSION = 4.0, 8, 4
 # A void matters from this share of the domain on, which these nodes can just see.
 _VOID_NODES, _MAX_VOID_SHARE = 256, 0.01
-# So many nodes show what share of a target lies between a column's levels, by more than rounding.
-_LEVEL_NODES, _SAME_LEVEL = 64, 1e-4
 
 
 def is_even(fit: SurrogateFit, data: Data) -> Numbers:
@@ -116,34 +113,6 @@ def of_values(
     return code | flag_if((events > 0) & (events < MIN_EVENTS), Flag.IMPRECISE), excess
 
 
-def between_levels(fit: SurrogateFit, y: Numbers, target: Target) -> Numbers:
-    """On a grid no residual shows what lies between the levels, so extrapolate the coefficients."""
-    xp, trend, live = namespace(y), fit.process.trend, fit.inputs.live
-    resolved = (trend.recurrence[:, 2] != 0).T
-    (d, degree), counts = resolved.shape, resolved.sum(1, keepdims=True)
-
-    def off_the_levels() -> Numbers:
-        if not isinstance(target, Cloud):
-            return xp.ones(d)
-        rows = resampled(abs(target.weights).ravel(), _LEVEL_NODES)
-        nodes = fit.process.chart.place(target.nodes.reshape(-1, d)[rows])
-        gaps = xp.where(live[:, None], abs(nodes[:, None] - fit.inputs.t), np.inf).min(1)
-        return (gaps > _SAME_LEVEL).mean(0, dtype=y.dtype)
-
-    def next_terms(_: Numbers) -> Numbers:
-        terms = trend.polynomials(fit.inputs.t).reshape(len(live), -1)
-        terms = (terms - live @ terms / live.sum()) * live[:, None]
-        gram = terms.T @ terms + 1e-9 * xp.eye(d * degree)
-        sizes = abs(solve(gram, terms.T @ y[fit.rows])).reshape(d, degree)
-        degrees = np.arange(1, degree + 1)
-        fall = safe_divide(sizes, sizes.max(1, keepdims=True)) ** (1 / np.maximum(degrees - 1, 1))
-        # From the last two, as symmetry may make one of them zero.
-        last = (degrees >= counts - 1) & (degrees > 1) & resolved & (counts < degree)
-        return xp.where(last, sizes * fall ** (counts + 1 - degrees), 0).max(1) @ off_the_levels()
-
-    return when((counts < degree).any() & trend.has_constant, next_terms, xp.zeros(()))
-
-
 def of_voids(fit: SurrogateFit, data: Data, y: Numbers, target: Target, stderr: Numbers) -> Numbers:
     """Flag an answer that rests on the model's guess in a hole, which no residual can test.
 
@@ -196,7 +165,7 @@ def of_envelope(fit: SurrogateFit, data: Data) -> Numbers:
 
     nodes, weights, _ = chart.rule(data.box)
     weights = weights * xp.exp(chart.log_envelope(nodes))
-    lower, upper = extent(chart.place(data.points), data.used)
+    lower, upper = fit.sample_box
     below, above = stops_short((lower, upper), (nodes[0], nodes[-1]))
     beyond = (nodes < lower) & below | (nodes > upper) & above
     past = (weights * beyond).sum(0) / weights.sum(0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxkint.integrals.surrogate import diagnostics
 from jaxkint.integrals.surrogate.closed_form import Exact, integrate_exactly, sum_covariances
-from jaxkint.integrals.surrogate.extrapolation import across_gaps, up_to_the_sides
+from jaxkint.integrals.surrogate.extrapolation import across_gaps, between_levels, up_to_the_sides
 from jaxkint.integrals.surrogate.regression import WELL_FITTED, Data, SurrogateFit
 from jaxkint.integrals.target_weights import of_few_points
 from jaxkint.integrals.targets import Box, Cloud, Target
@@ -27,7 +27,16 @@ _MIN_SHARE_FOUND, _MAX_EXCESS = 0.5, 0.1
 
 
 class Integral(NamedTuple):
-    """`weights` ``(n,)`` are the derivatives of `value` in the values, if the settings are held.
+    """`weights` ``(n,)`` are the derivatives of `value` in the values, if the settings are held."""
+
+    value: Numbers
+    stderr: Numbers
+    code: Numbers
+    weights: Numbers
+
+
+class _Candidate(NamedTuple):
+    """An `Integral` in the fit's units, before the blend.
 
     `guessed` is the model's error in empty places. It joins `stderr` last, by the model's share.
     """
@@ -51,13 +60,13 @@ def integrate_fit(
     """The integral of `values` under `target`, for which `weigh` builds a rule on demand."""
     xp, is_open = namespace(values), fit.opened.any()
     y = safe_divide(values - fit.level, fit.scale) * data.used
-    exact = integrate_exactly(fit, data, target)
+    exact = integrate_exactly(fit, target)
     code = when(is_open, lambda _: diagnostics.of_envelope(fit, data), flag_if(is_open, Flag(0)))
     stderr = xp.sqrt(_variance(fit, data, exact))
     guessed = across_gaps(fit, exact.weights) if data.spans_domain else xp.zeros(())
     if isinstance(target, Box):
-        guessed = xp.hypot(guessed, up_to_the_sides(fit, data, target))
-    alone = Integral(exact.value, stderr, code, _on_all_rows(fit, exact.weights), guessed)
+        guessed = xp.hypot(guessed, up_to_the_sides(fit, target))
+    alone = _Candidate(exact.value, stderr, code, _on_all_rows(fit, exact.weights), guessed)
     found = when(
         _needs_weights(fit, data),
         lambda _: _with_weights(fit, data, y, weigh(), alone, differentiated),
@@ -67,12 +76,10 @@ def integrate_fit(
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
     value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
-    return Integral(
-        value, fit.scale * stderr, code | found.code, weights, fit.scale * found.guessed
-    )
+    return Integral(value, fit.scale * stderr, code | found.code, weights)
 
 
-def _towards_equal_weights(fit: SurrogateFit, data: Data, alone: Integral) -> Integral:
+def _towards_equal_weights(fit: SurrogateFit, data: Data, alone: _Candidate) -> _Candidate:
     """An even design already integrates what a poor model fits, so its correction is mostly noise.
 
     The values are centred, so their plain average is zero.
@@ -91,8 +98,8 @@ def _needs_weights(fit: SurrogateFit, data: Data) -> Numbers:
 
 
 def _with_weights(
-    fit: SurrogateFit, data: Data, y: Numbers, rule: Rule, alone: Integral, differentiated: bool
-) -> Integral:
+    fit: SurrogateFit, data: Data, y: Numbers, rule: Rule, alone: _Candidate, differentiated: bool
+) -> _Candidate:
     """The model with its residuals' sum, blended with the weights alone."""
     xp, is_open = namespace(y), fit.opened.any()
     found = when(is_open, lambda _: diagnostics.share_found(fit, data, rule.weights), xp.ones(()))
@@ -115,11 +122,11 @@ def _with_weights(
     # The flags that a rule gives the values depend on an offset, so a closed domain has none.
     closed = xp.sqrt(xp.maximum(stderr**2, noise) + bias), rule.code
     stderr, code = choose(is_open, (stderr, code), closed)
-    plain = Integral(value, stderr, code, rule.weights, xp.zeros(()))
+    plain = _Candidate(value, stderr, code, rule.weights, xp.zeros(()))
 
     unseen = ~(found > _MIN_SHARE_FOUND)
 
-    def without_model(_: Integral) -> Integral:
+    def without_model(_: _Candidate) -> _Candidate:
         return plain._replace(code=plain.code | diagnostics.of_unseen_envelope(fit, y) * unseen)
 
     excess = abs(joint.value - value) - _MAX_EXCESS * abs(rule.weights) @ abs(y) - 4 * stderr
@@ -144,7 +151,7 @@ def _judge(
         return diagnostics.mass_past_the_sample(fit, data, y), limit
 
     past, limit = when(fit.opened.any(), beyond, (xp.zeros(()), xp.full((), _MAX_SHARE_OF_SPREAD)))
-    probes = [stderr, exact.misplaced, past, excess, diagnostics.between_levels(fit, y, target)]
+    probes = [stderr, exact.misplaced, past, excess, between_levels(fit, y, target)]
     if isinstance(target, Cloud) and target.is_sample:
         # What the model misses at the target's own points does not average out entirely.
         local = safe_divide(abs(exact.weights) @ fit.held_out**2, abs(exact.weights).sum())
@@ -163,7 +170,7 @@ def _variance(fit: SurrogateFit, data: Data, exact: Exact) -> Numbers:
     return xp.maximum(squared_error([moves], moves[:0]), exact.variance)
 
 
-def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: Integral) -> Integral:
+def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: _Candidate) -> _Candidate:
     """Add the sum of each row's held-out residual. It measures a bias, so it is also an error."""
     xp, on_rows = namespace(weights), weights[fit.rows] * fit.inputs.live
     # A row stands for its repeats.
@@ -177,8 +184,8 @@ def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: Integral) -> Inte
 
 
 def _with_other_rows(
-    fit: SurrogateFit, data: Data, rule: Rule, alone: Integral, differentiated: bool
-) -> Integral:
+    fit: SurrogateFit, data: Data, rule: Rule, alone: _Candidate, differentiated: bool
+) -> _Candidate:
     """Add the sum of the residuals where most rows were not fitted.
 
     The fitted rows keep their ordinary residuals, so that the weights sum one smooth function.
@@ -193,7 +200,7 @@ def _with_other_rows(
     return alone._replace(value=alone.value + added, stderr=stderr, weights=total)
 
 
-def _blend(joint: Integral, plain: Integral) -> Integral:
+def _blend(joint: _Candidate, plain: _Candidate) -> _Candidate:
     """Mostly the one with the smaller error bar, or wholly one that alone is unflagged.
 
     The two share most of their error, so the shares go with the fourth power and not the square.
@@ -204,7 +211,7 @@ def _blend(joint: Integral, plain: Integral) -> Integral:
     share = xp.where((plain.code == 0) & (joint.code != 0) & agree, 1, share)
     share = xp.where((plain.code != 0) & (joint.code == 0), 0, share)
     joint = choose(xp.isfinite(joint.stderr + joint.value), joint, plain)
-    mixed = Integral(*(a + share * (b - a) for a, b in zip(joint, plain, strict=True)))
+    mixed = _Candidate(*(a + share * (b - a) for a, b in zip(joint, plain, strict=True)))
     return mixed._replace(code=xp.where(share > 0.5, plain.code, joint.code))
 
 

@@ -148,7 +148,7 @@ def _derivative(primals: tuple[Job], tangents: tuple[Job]) -> tuple[tuple, tuple
     (job,), (change,) = primals, tangents
     fixed, moved = held(job), bool(jax.tree.leaves((change.data.points, change.targets)))
     function = _with_slopes if moved else _with_weights
-    (value, stderr, code, weights, _), slopes = _on_device(_in_double(function, fixed))
+    (value, stderr, code, weights), slopes = _on_device(_in_double(function, fixed))
     step = jnp.zeros_like(value)
     if change.values is not None:
         step += matmul(weights, change.values.T[..., None])[..., 0]

@@ -96,6 +96,7 @@ class SurrogateFit(NamedTuple):
     opened: Numbers  # (d,), the axes along which the model dies away
     distinct: Numbers  # (n,), the used rows, less any that only repeat another
     log_envelope: Numbers  # (n,)
+    sample_box: Box  # in t, round all the used rows
     rows: Numbers
     inputs: Inputs
     root: Numbers  # (m, m), of the inverse covariance
@@ -170,7 +171,8 @@ def fit_values(data: Data, values: Numbers, size: ModelSize) -> SurrogateFit:
 
     by_group = when((groups >= 0).any(), without_groups, held_out)
     span = xp.stack([y.min(), y.max()])
-    sample = opened, distinct, log_envelope
+    placed = chart.place(xp.where(data.used[:, None], data.points, points[0]))
+    sample = opened, distinct, log_envelope, Box(placed.min(0), placed.max(0))
     fit = SurrogateFit(
         process, level, scale, span, *sample, rows, inputs, root, alpha, held_out, by_group
     )
