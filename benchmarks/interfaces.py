@@ -40,7 +40,7 @@ PURE = {
 
 def cell(function, *args):
     first, warm = first_and_warm(function, *args, repeats=1)
-    return f"{1e3 * first:.0f} / {1e3 * warm:.3g}"
+    return f"{1e3 * first:.0f} / {float(f'{1e3 * warm:.3g}'):g}"
 
 
 def through_interfaces(function, x):
