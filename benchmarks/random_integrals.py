@@ -144,6 +144,12 @@ _SMOOTH_AND_LOW = partial(
 #: Each with the number of problems to draw.
 FAMILIES = {
     "smooth": (partial(in_box, function=_smooth, designs=list(DESIGNS)), 120),
+    "smooth, large": (
+        partial(
+            in_box, function=_smooth, designs=list(DESIGNS), dimensions=(1, 2, 3, 5), sizes=(2000,)
+        ),
+        40,
+    ),
     "detailed": (
         partial(in_box, function=_detailed, designs=list(DESIGNS), dimensions=(1, 2, 3)),
         80,

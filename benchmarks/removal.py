@@ -32,6 +32,7 @@ def unchanged(first, *_):
 OF_INTEGRALS = {
     "the metric's second run": ("weights, many clusters", "bandwidth.metric._MIN_TIGHTENING", 1e30),
     "slower passes at the edge": ("weights, open", "weights.passes._HALF_STEP_SHIFT", 1e3),
+    "relaxation at the edge": ("weights, open", "weights.passes._RELAXATION", 0.0),
     "bumps and products": ("table, weights", "weights.matching._MAX_CROSSED_COLUMNS", 0),
 } | {
     rule: (family, f"integrals.surrogate.{name}", off)
@@ -40,6 +41,8 @@ OF_INTEGRALS = {
         "weights' sum of residuals": ("open", "integral._with_held_out", lambda *given: given[-1]),
         "shorter first lengths": ("detailed", "regression.best_start", unchanged),
         "product trend": ("product", "regression.multiplied_if_better", unchanged),
+        "significant terms only": ("product", "product._SIGNIFICANT", 0.0),
+        "amplitude by rows": ("smooth, large", "likelihood._ROWS_AT_UNIT_AMPLITUDE", 5400),
         "lower degrees on grids": ("grid", "regression.below_levels", unchanged),
         "envelope's shape": ("open product", "envelope._GAIN_TO_SHAPE", 0.0),
         "turned axes": ("open", "envelope._MAX_TURNED_AXES", 1),
@@ -52,7 +55,14 @@ OF_POSTERIORS = {
         "kernel smoothing": (SMALL_MODELS, "smoothing._MAX_DIMENSION", 0),
         "shared Stein features": (MODELS, "mode_weights.shared_features", lambda *_: (None, [])),
         "a question's own features": (MODELS, "answers.find_lines", lambda *_: None),
+        "nested sets of features": (SMALL_MODELS, "features._SIZES", 1),
+        "a second scale parameter": (MODELS, "mode_weights._LEADERS", 1),
+        "faster decays": (MODELS, "stein._DECAYS", 1),
         "wider proposals": (SMALL_MODELS, "mode._WIDENING", 0.0),
+        "lasso on the margins": (MODELS, "transport.train._MARGIN_LASSO", 0.0),
+        "lasso on the matrices": (MODELS, "transport.train._MATRIX_LASSO", 0.0),
+        "warm-up": (MODELS, "transport.train._WARM_UP", 1e-9),
+        "steps by the misfit": (MODELS, "transport.growth._RATE_PER_MISFIT", 1e9),
         "hidden units": (MODELS, "transport.conditional._HIDDEN", 0),
     }.items()
 }

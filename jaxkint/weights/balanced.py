@@ -17,7 +17,7 @@ from jaxkint.sums.operator import MAX_STORED_PAIRS, Operator, kernel_operator, u
 from jaxkint.weights.base import TOLERATED_SHARE, Method, stops_short
 from jaxkint.weights.kernel_mass import box_moments, is_plain_gaussian, region_moments
 from jaxkint.weights.nodes import MAX_UNPOOLED, Nodes, plain_nodes, pooled_nodes
-from jaxkint.weights.passes import EXTRA_SUMS, balance
+from jaxkint.weights.passes import balance
 from jaxkint.weights.polynomials import fit_polynomials
 
 # A point is at the sample's edge when its neighbours' centre is this many bandwidths off.
@@ -89,7 +89,8 @@ class Balanced(Method):
             scale is not None and uses_grid("auto", kernel, n, n, d)
         ):
             return 0.0
-        return float(n) ** 2 * (self.passes * (1 if kernel.positive_definite else 2) + EXTRA_SUMS)
+        # One more sum finds the edge.
+        return float(n) ** 2 * (self.passes * (1 if kernel.positive_definite else 2) + 1)
 
     def rule(
         self, design: Design, kernel: Kernel, scale: Array | None, blocks: int
@@ -181,7 +182,7 @@ def _pooling_error(pooled: Operator, exact: Operator, nodes: Nodes, mass: Array)
 def _exact_for_constants(
     design: Design, points: Array, variance: Array, weights: Array, *changes: Array
 ) -> tuple[Array, ...]:
-    """If the sample spans a finite domain, give any missed volume to the least balanced points."""
+    """If the sample spans a finite domain, give any missed volume to the least sure weights."""
     below, above = stops_short((points.min(0), points.max(0)), (design.lower, design.upper))
     spanned, size = ~(below | above).any(), design.upper - design.lower
     if design.region is not None:

@@ -10,8 +10,6 @@ from jaxkint.kernels import Kernel
 from jaxkint.numerics import safe_divide
 from jaxkint.sums.operator import Operator
 
-# Sums beside the passes: one finds the edge, and two measure what is left unbalanced.
-EXTRA_SUMS = 3
 # A row whose neighbours' centre is this many bandwidths off moves half as far: no weights can
 # balance a kernel that hangs over the sample's edge, and trying makes the rest ring.
 _HALF_STEP_SHIFT = 0.25
@@ -85,7 +83,5 @@ def balance(
     change, _, early = lax.scan(one_pass, (zero, zero, zero[:, 0]), later)[0]
     weights = first * jnp.exp(change)
 
-    residual = smooth(weights[:, :1]) / target - 1
-    imbalance = jnp.abs(smooth(first[:, :1] * residual**2)) / target + jnp.finfo(z.dtype).eps ** 2
-    variance = weights[:, :1] / crowd[:, :1] * target * imbalance
+    variance = weights[:, :1] / crowd[:, :1] * target
     return Balance(weights, first[:, 0] * jnp.exp(early), shift, own / crowd[:, 0], variance[:, 0])

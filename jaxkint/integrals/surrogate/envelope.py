@@ -13,8 +13,6 @@ from jaxkint.weights.tilt import tilt
 _DEVIATIONS = 3.0
 # A Gaussian that is this many times wider than the points that carry it is no longer measured.
 _MAX_WIDENING = 3.0
-# Turning the axes hides any product structure, so it must cut the misfit to this share.
-_GAIN_TO_TURN = 0.7
 # Past this a full precision has more entries than a sample of ordinary size can fix.
 _MAX_TURNED_AXES = 12
 # A shape's terms for each axis, and the rows that each term needs.
@@ -61,7 +59,7 @@ def chart_of_envelope(
 
     def turn(chart: Chart) -> Chart:
         turned, left = fit(*np.triu_indices(d))
-        return choose((left < _GAIN_TO_TURN * misfit) | turned.is_shaped(), turned, chart)
+        return choose((left < misfit) | turned.is_shaped(), turned, chart)
 
     return when((unbounded.sum() > 1) & ~chart.is_shaped(), turn, chart)
 

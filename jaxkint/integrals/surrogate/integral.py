@@ -15,8 +15,6 @@ from jaxkint.results.replicates import squared_error
 from jaxkint.results.rule import MAX_RELATIVE_ERROR, Rule
 from jaxkint.results.status import Flag, flag_if
 
-# Chosen on rough and smooth functions over Latin and Sobol designs. Half or twice does as well.
-_NOISE_OF_CORRECTION = 8.0
 #: In more dimensions kernel weights lean towards the sample, and their replicates do not show it.
 MAX_WEIGHTED_DIMENSION = 4
 # An error bar past this share of the values' spread rests on under 16 effective points.
@@ -70,24 +68,13 @@ def integrate_fit(
     found = when(
         _needs_weights(fit, data),
         lambda _: _with_weights(fit, data, y, weigh(), alone, differentiated),
-        _towards_equal_weights(fit, data, alone),
+        alone,
     )
     stderr, code = _judge(fit, data, y, target, exact, xp.hypot(found.stderr, found.guessed))
     # The level is the mean of the values, so its derivative makes the weights sum to 1.
     shortfall = ~is_open * (1 - found.weights.sum()) / fit.distinct.sum()
     value, weights = fit.level + fit.scale * found.value, found.weights + shortfall * fit.distinct
     return Integral(value, fit.scale * stderr, code | found.code, weights)
-
-
-def _towards_equal_weights(fit: SurrogateFit, data: Data, alone: _Candidate) -> _Candidate:
-    """An even design already integrates what a poor model fits, so its correction is mostly noise.
-
-    The values are centred, so their plain average is zero.
-    """
-    count = fit.distinct.sum()
-    noise = _NOISE_OF_CORRECTION * fit.misfit**4 / count * diagnostics.is_even(fit, data)
-    share = 1 - safe_divide(noise, alone.value**2 + noise)
-    return alone._replace(value=share * alone.value, weights=share * alone.weights)
 
 
 def _needs_weights(fit: SurrogateFit, data: Data) -> Numbers:

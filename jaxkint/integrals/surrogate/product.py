@@ -11,9 +11,8 @@ from jaxkint.loops import choose, iterate, when
 from jaxkint.numerics import Numbers, namespace, safe_divide
 from jaxkint.weights.tilt import tilt
 
-# On held-out points a product must leave this share of a sum's squared residuals, and this share
-# of the values' squares. A worse one only blurs what the process has to fit.
-_GAIN_OVER_SUM, _MAX_MISFIT = 0.25, 0.02
+# On held-out points a product must leave this share of a sum's squared residuals.
+_GAIN_OVER_SUM = 0.25
 _HELD_OUT_ONE_IN = 5
 _MAX_STEPS = 12
 # A step that changes the misfit by less than this share is the last.
@@ -37,10 +36,8 @@ def multiplied_if_better(
     """
     xp, shape = namespace(y), trend.coefficients.shape
     envelope, polynomials = xp.exp(chart.log_envelope(t)), trend.polynomials(t)
-    higher, is_held_out = (
-        envelope[..., None] * polynomials,
-        np.arange(len(y)) % _HELD_OUT_ONE_IN == 0,
-    )
+    higher = envelope[..., None] * polynomials
+    is_held_out = np.arange(len(y)) % _HELD_OUT_ONE_IN == 0
     # Errors shrink with the envelope, so the outer points say more than their size suggests.
     evening = live / xp.sqrt(envelope.prod(1) + 1e-4)
     weights, rows = evening * ~is_held_out, (live & ~is_held_out).sum()
@@ -70,21 +67,13 @@ def multiplied_if_better(
     # With c = 0 and no envelope, the constant only repeats g.
     additive = features_at(trend.coefficients)
     additive *= np.arange(additive.shape[1]) < additive.shape[1] - 1
-    summed = _regress(additive * weights[:, None], weighted, rows)[0]
-    slopes, left = summed[:-2].reshape(shape), y - additive @ summed
-    # A sum is a product whose multiple is huge. Its interactions say which multiple fits.
-    effects = xp.einsum("nkj,kj->nk", higher, slopes)
-    pairs = (effects.sum(1) ** 2 - (effects**2).sum(1)) / 2 * weights
-    inverse = safe_divide(pairs @ (left * weights), pairs @ pairs)
-    gentle = attempt(slopes * xp.where(trend.has_constant, inverse, safe_divide(1, summed[-2])))
-    peaked = attempt(_from_peak(trend, measure, envelope, polynomials, y, weights > 0))
-    start = choose(peaked.misfit < gentle.misfit, peaked, gentle), xp.ones(())
+    left = y - additive @ _regress(additive * weights[:, None], weighted, rows)[0]
+    start = attempt(_from_peak(trend, measure, envelope, polynomials, y, weights > 0)), xp.ones(())
     best = iterate(_MAX_STEPS, lambda _, state: when(state[1] > 0.1, improve, state), start)[0]
 
     missed = y - best.ends[0] * _product(envelope, higher, best.coefficients) - best.ends[1]
-    ours, sums, whole = xp.stack([missed, left, y]) ** 2 @ (evening**2 * is_held_out)
-    multiplied = (ours < _GAIN_OVER_SUM * sums) & (ours < _MAX_MISFIT * whole)
-    return trend._replace(coefficients=xp.where(multiplied, best.coefficients, 0))
+    ours, sums = xp.stack([missed, left]) ** 2 @ (evening**2 * is_held_out)
+    return trend._replace(coefficients=xp.where(ours < _GAIN_OVER_SUM * sums, best.coefficients, 0))
 
 
 def _product(envelope: Numbers, higher: Numbers, coefficients: Numbers) -> Numbers:
