@@ -83,7 +83,7 @@ def _groups(
     if room() >= max(_MIN_KERNELS, d):
         count = min(room(), _KERNELS, 15 * d * d)
         centres = z[:, ((np.arange(count) + 0.25) * z.shape[1] / count).astype(int)]
-        yield _kernels(z, g, centres.T, squared_length=d)
+        yield _kernels(z, g, centres.T)
 
 
 def _polynomials(z: Numbers, g: Numbers) -> Iterator[Numbers]:
@@ -106,9 +106,9 @@ def _polynomials(z: Numbers, g: Numbers) -> Iterator[Numbers]:
         older_index, index = index, {t: k for k, t in enumerate(terms)}
 
 
-def _kernels(z: Numbers, g: Numbers, centres: Numbers, squared_length: float) -> Numbers:
-    """The features of the gradients of Gaussian bumps."""
+def _kernels(z: Numbers, g: Numbers, centres: Numbers) -> Numbers:
+    """The features of the gradients of Gaussian bumps, whose variance on each axis is d."""
     xp = namespace(z)
-    squared = ((z * z).sum(0) - 2 * centres @ z + (centres**2).sum(1)[:, None]) / squared_length
+    squared = ((z * z).sum(0) - 2 * centres @ z + (centres**2).sum(1)[:, None]) / len(z)
     inward = centres @ g - (z * g).sum(0)
     return xp.exp(xp.maximum(-squared / 2, -60)) * (squared - len(z) + inward)
