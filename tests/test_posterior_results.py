@@ -94,7 +94,9 @@ def test_weights_and_ratios_are_saved(rng, tmp_path):
     tree = saved(first, tmp_path)
     again = jk.from_draws(tree, lambda p: normal(p["x"]))
     np.testing.assert_allclose(again.weights, first.weights, rtol=1e-6)
-    assert tree["resampled"]["x"].mean() == close(0.5, abs=0.01)
+    assert first.weights @ x == close(0.5, abs=2e-3)
+    copies = np.ravel(tree["posterior"]["x"])[:, None] == np.ravel(tree["resampled"]["x"])
+    np.testing.assert_allclose(copies.sum(1), len(x) * first.weights, atol=1)
     with pytest.raises(ValueError, match="whole tree"):
         jk.from_draws(tree["posterior"], lambda p: normal(p["x"]))
 
