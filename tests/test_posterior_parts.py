@@ -53,7 +53,7 @@ def test_every_shared_feature_has_mean_zero(rng):
     weights = np.r_[np.zeros(50_000), special.softmax(-(nodes**2) / 2 + np.sin(nodes))]
     scores = np.cos(z) - z
     features, sizes = shared_features(z, scores, z, scores, np.ones((1, 1)), weights)
-    assert sizes[-1] == len(features) - 1 == 31
+    assert sizes[-1] == len(features) - 1 == 46
     np.testing.assert_allclose(features**2 @ weights, 1)
     np.testing.assert_allclose(features[1:] @ weights, 0, atol=1e-9)
 

@@ -21,6 +21,7 @@ _MAX_ENTRIES = 30_000_000
 _MAX_DEGREE, _MAX_LEADER_POWER = 10, 2
 _KNOTS = np.linspace(-2.5, 2.5, 6)
 _KERNELS, _MIN_KERNELS = 400, 20
+_MAX_NARROW_DIMENSION = 5
 # How many nested sets of features each question chooses among.
 _SIZES = 4
 
@@ -61,6 +62,12 @@ def _groups(
             if math.comb(d + degree - 1, degree) <= room():
                 yield next(of_degree)
 
+    def kernels(squared_length: float, offset: float) -> Iterator[Numbers]:
+        if room() >= _MIN_KERNELS and d <= room():
+            count = min(room(), _KERNELS, 15 * d * d)
+            centres = z[:, ((np.arange(count) + offset) * z.shape[1] / count).astype(int)]
+            yield _kernels(z, g, centres.T, squared_length)
+
     def scaled(u: Numbers) -> Iterator[Numbers]:
         # A scale parameter t multiplies the others' scores. These fields are not gradients.
         t = u @ z
@@ -80,10 +87,9 @@ def _groups(
     yield from polynomials(_MAX_DEGREE)
     for u in leaders[1:]:
         yield from scaled(u)
-    if room() >= max(_MIN_KERNELS, d):
-        count = min(room(), _KERNELS, 15 * d * d)
-        centres = z[:, ((np.arange(count) + 0.25) * z.shape[1] / count).astype(int)]
-        yield _kernels(z, g, centres.T)
+    yield from kernels(d, 0.25)
+    if d <= _MAX_NARROW_DIMENSION:
+        yield from kernels(d / 6, 0.75)
 
 
 def _polynomials(z: Numbers, g: Numbers) -> Iterator[Numbers]:
@@ -106,9 +112,9 @@ def _polynomials(z: Numbers, g: Numbers) -> Iterator[Numbers]:
         older_index, index = index, {t: k for k, t in enumerate(terms)}
 
 
-def _kernels(z: Numbers, g: Numbers, centres: Numbers) -> Numbers:
-    """The features of the gradients of Gaussian bumps, whose variance on each axis is d."""
+def _kernels(z: Numbers, g: Numbers, centres: Numbers, squared_length: float) -> Numbers:
+    """The features of the gradients of Gaussian bumps."""
     xp = namespace(z)
-    squared = ((z * z).sum(0) - 2 * centres @ z + (centres**2).sum(1)[:, None]) / len(z)
+    squared = ((z * z).sum(0) - 2 * centres @ z + (centres**2).sum(1)[:, None]) / squared_length
     inward = centres @ g - (z * g).sum(0)
     return xp.exp(xp.maximum(-squared / 2, -60)) * (squared - len(z) + inward)
