@@ -40,7 +40,8 @@ PURE = {
 
 def cell(function, *args):
     first, warm = first_and_warm(function, *args, repeats=1)
-    return f"{1e3 * first:.0f} / {float(f'{1e3 * warm:.3g}'):g}"
+    warm = np.format_float_positional(1e3 * warm, 3, fractional=False, trim="-")
+    return f"{1e3 * first:.0f} / {warm}"
 
 
 def through_interfaces(function, x):

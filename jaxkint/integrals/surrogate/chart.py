@@ -98,10 +98,14 @@ def is_finite(box: Box) -> Numbers:
 def extent(points: Numbers, used: Numbers, trimmed: float = 0.0) -> Box:
     """The box round the `used` rows, less a share at each end of any axis that can spare it."""
     xp, count = namespace(points, used), used.sum()
-    ordered = xp.sort(xp.where(used[:, None], points, np.inf), axis=0)
+    low, high = (xp.where(used[:, None], points, end) for end in (np.inf, -np.inf))
+    whole = Box(low.min(0), high.max(0))
+    if not trimmed:
+        return whole
+    ordered = xp.sort(low, axis=0)
     skipped = (trimmed * count).astype(int)
     lower, upper = ordered[skipped], ordered[count - 1 - skipped]
-    return choose(upper > lower, Box(lower, upper), Box(ordered[0], ordered[count - 1]))
+    return choose(upper > lower, Box(lower, upper), whole)
 
 
 def chart_of_sample(points: Numbers, used: Numbers, box: Box, periodic: np.ndarray) -> Chart:

@@ -33,8 +33,8 @@ class Integral(NamedTuple):
     weights: Numbers
 
 
-class _Unblended(NamedTuple):
-    """An `Integral` in the fit's units, before the blend.
+class _Partial(NamedTuple):
+    """An `Integral` in the fit's units, whose error bar is not yet whole.
 
     `guessed` is the model's error in empty places. It joins `stderr` last, by the model's share.
     """
@@ -64,7 +64,7 @@ def integrate_fit(
     guessed = across_gaps(fit, exact.weights) if data.spans_domain else xp.zeros(())
     if isinstance(target, Box):
         guessed = xp.hypot(guessed, up_to_the_sides(fit, target))
-    alone = _Unblended(exact.value, stderr, code, _on_all_rows(fit, exact.weights), guessed)
+    alone = _Partial(exact.value, stderr, code, _on_all_rows(fit, exact.weights), guessed)
     found = when(
         _needs_weights(fit, data),
         lambda _: _with_weights(fit, data, y, weigh(), alone, differentiated),
@@ -85,8 +85,8 @@ def _needs_weights(fit: SurrogateFit, data: Data) -> Numbers:
 
 
 def _with_weights(
-    fit: SurrogateFit, data: Data, y: Numbers, rule: Rule, alone: _Unblended, differentiated: bool
-) -> _Unblended:
+    fit: SurrogateFit, data: Data, y: Numbers, rule: Rule, alone: _Partial, differentiated: bool
+) -> _Partial:
     """The model with its residuals' sum, blended with the weights alone."""
     xp, is_open = namespace(y), fit.opened.any()
     found = when(is_open, lambda _: diagnostics.share_found(fit, data, rule.weights), xp.ones(()))
@@ -109,11 +109,11 @@ def _with_weights(
     # The flags that a rule gives the values depend on an offset, so a closed domain has none.
     closed = xp.sqrt(xp.maximum(stderr**2, noise) + bias), rule.code
     stderr, code = choose(is_open, (stderr, code), closed)
-    plain = _Unblended(value, stderr, code, rule.weights, xp.zeros(()))
+    plain = _Partial(value, stderr, code, rule.weights, xp.zeros(()))
 
     unseen = ~(found > _MIN_SHARE_FOUND)
 
-    def without_model(_: _Unblended) -> _Unblended:
+    def without_model(_: _Partial) -> _Partial:
         return plain._replace(code=plain.code | diagnostics.of_unseen_envelope(fit, y) * unseen)
 
     excess = abs(joint.value - value) - _MAX_EXCESS * abs(rule.weights) @ abs(y) - 4 * stderr
@@ -157,7 +157,7 @@ def _variance(fit: SurrogateFit, data: Data, exact: Exact) -> Numbers:
     return xp.maximum(squared_error([moves], moves[:0]), exact.variance)
 
 
-def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: _Unblended) -> _Unblended:
+def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: _Partial) -> _Partial:
     """Add the sum of each row's held-out residual. It measures a bias, so it is also an error."""
     xp, on_rows = namespace(weights), weights[fit.rows] * fit.inputs.live
     # A row stands for its repeats.
@@ -171,8 +171,8 @@ def _with_held_out(fit: SurrogateFit, weights: Numbers, alone: _Unblended) -> _U
 
 
 def _with_other_rows(
-    fit: SurrogateFit, data: Data, rule: Rule, alone: _Unblended, differentiated: bool
-) -> _Unblended:
+    fit: SurrogateFit, data: Data, rule: Rule, alone: _Partial, differentiated: bool
+) -> _Partial:
     """Add the sum of the residuals where most rows were not fitted.
 
     The fitted rows keep their ordinary residuals, so that the weights sum one smooth function.
@@ -187,7 +187,7 @@ def _with_other_rows(
     return alone._replace(value=alone.value + added, stderr=stderr, weights=total)
 
 
-def _blend(joint: _Unblended, plain: _Unblended) -> _Unblended:
+def _blend(joint: _Partial, plain: _Partial) -> _Partial:
     """Mostly the one with the smaller error bar, or wholly one that alone is unflagged.
 
     The two share most of their error, so the shares go with the fourth power and not the square.
@@ -198,7 +198,7 @@ def _blend(joint: _Unblended, plain: _Unblended) -> _Unblended:
     share = xp.where((plain.code == 0) & (joint.code != 0) & agree, 1, share)
     share = xp.where((plain.code != 0) & (joint.code == 0), 0, share)
     joint = choose(xp.isfinite(joint.stderr + joint.value), joint, plain)
-    mixed = _Unblended(*(a + share * (b - a) for a, b in zip(joint, plain, strict=True)))
+    mixed = _Partial(*(a + share * (b - a) for a, b in zip(joint, plain, strict=True)))
     return mixed._replace(code=xp.where(share > 0.5, plain.code, joint.code))
 
 

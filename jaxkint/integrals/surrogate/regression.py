@@ -171,8 +171,7 @@ def fit_values(data: Data, values: Numbers, size: ModelSize) -> SurrogateFit:
 
     by_group = when((groups >= 0).any(), without_groups, held_out)
     span = xp.stack([y.min(), y.max()])
-    placed = chart.place(xp.where(data.used[:, None], data.points, points[0]))
-    sample = opened, distinct, log_envelope, Box(placed.min(0), placed.max(0))
+    sample = opened, distinct, log_envelope, extent(chart.place(data.points), data.used)
     fit = SurrogateFit(
         process, level, scale, span, *sample, rows, inputs, root, alpha, held_out, by_group
     )
