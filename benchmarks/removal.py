@@ -22,6 +22,8 @@ from benchmarks.random_integrals import FLOOR, problems
 
 SMALL_MODELS = ("logistic_2", "two_modes", "regression_3")
 MODELS = ("log_gammas", "spline", "poisson_regression", "regression_60", "crossed_effects")
+# At 2,000 rows this caps the log amplitude at 2, as every other log variance is.
+LOOSE_ROWS = 2000 * np.e
 
 
 def unchanged(first, *_):
@@ -41,8 +43,8 @@ OF_INTEGRALS = {
         "weights' sum of residuals": ("open", "integral._with_held_out", lambda *given: given[-1]),
         "shorter first lengths": ("detailed", "regression.best_start", unchanged),
         "product trend": ("product", "regression.multiplied_if_better", unchanged),
-        "significant terms only": ("product", "product._SIGNIFICANT", 0.0),
-        "amplitude by rows": ("smooth, large", "likelihood._ROWS_AT_UNIT_AMPLITUDE", 5400),
+        "significant terms only": ("smooth", "product._SIGNIFICANT", 0.0),
+        "amplitude by rows": ("smooth, large", "likelihood._ROWS_AT_UNIT_AMPLITUDE", LOOSE_ROWS),
         "lower degrees on grids": ("grid", "regression.below_levels", unchanged),
         "envelope's shape": ("open product", "envelope._GAIN_TO_SHAPE", 0.0),
         "turned axes": ("open", "envelope._MAX_TURNED_AXES", 1),
@@ -59,6 +61,7 @@ OF_POSTERIORS = {
         "a second scale parameter": (MODELS, "mode_weights._LEADERS", 1),
         "faster decays": (MODELS, "stein._DECAYS", 1),
         "wider proposals": (SMALL_MODELS, "mode._WIDENING", 0.0),
+        "points in the tails": (MODELS, "fit.tail_points", lambda *_: None),
         "lasso on the margins": (MODELS, "transport.train._MARGIN_LASSO", 0.0),
         "lasso on the matrices": (MODELS, "transport.train._MATRIX_LASSO", 0.0),
         "warm-up": (MODELS, "transport.train._WARM_UP", 1e-9),

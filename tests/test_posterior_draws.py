@@ -49,9 +49,11 @@ def test_means_tails_and_evidence_beat_the_plain_average(skewed):
 def test_quantiles_summary_and_resampling(skewed):
     levels = np.array([0.05, 0.5, 0.95])
     result = skewed.quantile(lambda x: {"g": jnp.exp(x[0])}, levels)
-    np.testing.assert_array_less(
-        abs(result.value["g"] - stats.gamma(3).ppf(levels)), 3 * result.stderr["g"]
+    low, high = result.interval(0.999)
+    assert np.all(
+        (low["g"] < stats.gamma(3).ppf(levels)) & (stats.gamma(3).ppf(levels) < high["g"])
     )
+    assert (result.stderr["g"] < 0.01).all()  # the plain errors are 0.02 to 0.08
     table = skewed.summary()
     assert list(table.index) == ["x[0]", "x[1]"]
     np.testing.assert_allclose(table["sd"], np.sqrt(special.polygamma(1, 3)), rtol=2e-3)
@@ -178,9 +180,11 @@ def test_evidence_of_concentric_modes(d, rng):
         return jnp.logaddexp(normal(x), normal(x / 0.05) - d * np.log(0.05))
 
     x = rng.normal(size=(N, d)) * np.where(rng.random((N, 1)) < 0.5, 1, 0.05)
-    evidence = jk.from_draws(x, log_density).log_evidence(0)
-    assert covers(evidence, np.log(2) + d * LOG_ROOT_2PI)
-    assert evidence.stderr < 0.05
+    posterior = jk.from_draws(x, log_density)
+    # For some keys no new point falls where the two modes overlap.
+    for evidence in map(posterior.log_evidence, range(4)):
+        assert covers(evidence, np.log(2) + d * LOG_ROOT_2PI)
+        assert evidence.stderr < 0.05
 
 
 @pytest.mark.parametrize("stored", [False, True])

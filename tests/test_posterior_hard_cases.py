@@ -226,3 +226,23 @@ def test_every_kind_of_fit_can_be_traced(wide, d, stored):
     with jax.enable_x64(wide):
         ends, error = jax.eval_shape(analyse, jnp.zeros((1000, d)))
         assert (ends.shape, error.shape, ends.dtype) == ((2, 2), (), jnp.zeros(()).dtype)
+
+
+def test_the_map_reaches_a_scale_parameters_tail_that_no_draw_entered(rng):
+    y = stats.norm.ppf((np.arange(30) + 0.5) / 30) * 1.5
+
+    def log_density(x):
+        return x[0] + normal(jnp.exp(x[0])) + normal(x[1:]) + normal(y - jnp.exp(x[0]) * x[1:])
+
+    logs = np.linspace(-14, 2, 20_001)
+    variances = 1 + np.exp(2 * logs)
+    mass = special.softmax(logs - variances / 2 - 15 * np.log(variances) - y @ y / 2 / variances)
+    # A chain enters this tail in a few long visits, or not at all.
+    t = np.interp(rng.uniform(0.002, 1, 4000), mass.cumsum(), logs)[:, None]
+    spread = np.sqrt(1 + np.exp(2 * t))
+    offsets = (np.exp(t) * y / spread + rng.normal(size=(4000, 30))) / spread
+    posterior = jk.from_draws(np.c_[t, offsets], log_density)
+    assert np.mean(posterior.fit.proposals[:, 0] < t.min()) == close(
+        mass @ (logs < t.min()), rel=0.4
+    )
+    assert covers(posterior.expect(lambda x: x[0]), mass @ logs)

@@ -17,6 +17,8 @@ from jaxkint.posterior.mode import evaluated
 from jaxkint.posterior.stein import fit_control_variate
 from jaxkint.posterior.transport.layer import normal_log_density
 from jaxkint.posterior.transport.start import Rotation, start_layer
+from jaxkint.posterior.transport.tail_points import tail_points
+from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.results.replicates import REPLICATES, SEGMENTS, Replicated, combine, replicated_mean
 from jaxkint.weights.calibration import calibrate
 
@@ -135,6 +137,42 @@ def test_the_bridge_finds_the_mass_and_the_mean_under_a_poor_law(rng):
         )
     np.testing.assert_allclose(np.mean(errors, axis=0), 0, atol=0.25)
     np.testing.assert_allclose(np.std(errors, axis=0), 1, atol=0.2)
+
+
+def test_the_bridge_counts_a_bump_that_only_the_draws_found(rng):
+    weights, proposed = np.full(4800, 1 / 4800), np.zeros((REPLICATES, 256))
+    at_draws = np.log(2) * (np.arange(4800) % 300 == 0)
+    found = bridge(weights, at_draws, proposed, np.ones_like(proposed), count=256).log_mass
+    assert found.stderr == close(-np.log1p(-1 / 600), rel=0.1)
+
+
+def test_the_bridge_trusts_the_draws_no_more_than_their_number_allows(rng):
+    weights, proposed = np.full(4800, 1 / 4800), 0.1 * rng.normal(size=(REPLICATES, 256))
+    at_draws = 1e-3 * rng.normal(size=4800)
+    found = bridge(weights, at_draws, proposed, np.ones_like(proposed), count=1024)
+    ratio = np.exp(at_draws - found.log_mass.value)
+    np.testing.assert_allclose(found.at_draws, 1.25 / (1 + 0.25 * ratio))
+
+
+def test_tail_points_follow_the_longest_tail_along_its_ridge(rng):
+    def evaluate(x):
+        t, gap = x[0], x[1] - np.tanh(x[0])
+        scores = np.stack([1 - np.exp(t) + gap / np.cosh(t) ** 2, -gap])
+        return np.where(t > -15, t - np.exp(t) - gap**2 / 2, np.nan), scores
+
+    t = np.log(rng.exponential(size=2048))
+    x = np.stack([t, np.tanh(t) + rng.normal(size=2048)]).astype(np.float32)
+    rows = ScoredDraws(x, *evaluate(x))
+    found = tail_points(rows, evaluate, np.True_)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found[1:], evaluate(found[0])
+    )
+    past = found.points[0] < t.min()
+    assert past.mean() > 0.3
+    assert found.points[0].min() < -13
+    # The regression alone would leave them about three standard deviations off the ridge.
+    assert abs(found.scores[1, past].mean()) < 0.7
+    assert tail_points(rows, evaluate, np.False_).points[0].min() >= x[0].min()
 
 
 def test_estimates_combine_by_their_errors_unless_they_disagree(rng):

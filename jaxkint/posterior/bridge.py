@@ -79,12 +79,14 @@ def bridge(
     importance: Numbers,
     barred: Numbers = np.False_,
     outermost: Numbers = 0.0,
+    count: Numbers = np.inf,
 ) -> Bridge:
     """From log p - log q at the draws, and at new points ``(REPLICATES, m)``.
 
     The new points are the first m of each set of proposals, whose `importance` weights under q
     have the same layout. `barred` marks new points where the sampler may have been unable to go.
     Where weights leave the draws' tails thin, one draw there stands for the mass `outermost`.
+    The draws are worth `count` independent ones.
     """
     xp, m = namespace(at_draws, at_new), at_new.shape[1]
     of_new = importance[:, :m] / importance[:, :m].mean()
@@ -116,7 +118,8 @@ def bridge(
     odds = xp.clip(
         (noise[1] / REPLICATES**2 + 1e-30) / (noise[0] + 1e-30),
         _ODDS[0] * xp.minimum(1 / (b.size * weights.max()), 1),
-        _ODDS[1],
+        # Meng and Wong's choice. Draws that seem to deserve more have missed a tail by chance.
+        xp.minimum(count / b.size, _ODDS[1]),
     )
     # Such draws understate their own noise.
     odds = xp.where(outermost > 0, 1 / b.size, odds)
@@ -139,7 +142,9 @@ def bridge(
     # Past thin tails the density is as smooth as before, which it is not past a divergence.
     unexplored = barred * (outermost == 0) * of_new * ratio / b.size
     missed = xp.pad(xp.stack([past, left]), ((0, 0), *padding))
-    log_mass = log_mass.with_bias(unresolved=past.max() + left.sum())
+    # The new points may all have missed a small place where the draws show more density.
+    unmatched = -(a * xp.expm1(xp.minimum(at_new.max() - at_draws, 0))) @ weights
+    log_mass = log_mass.with_bias(unresolved=xp.maximum(past.max(), unmatched) + left.sum())
     return Bridge(
         at_draws=a,
         at_proposals=at_proposals.ravel(),

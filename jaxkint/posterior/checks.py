@@ -12,6 +12,7 @@ from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.bridge import Bridge
 from jaxkint.posterior.chains import effective_size, z_scores
 from jaxkint.posterior.cuts import has_large_modes, has_stray_mode, projections
+from jaxkint.posterior.jumps import MAX_DEFECT
 from jaxkint.posterior.mode import Mode, evaluated, some_axes
 from jaxkint.posterior.reciprocal import CLOSE
 from jaxkint.posterior.stein import Directions
@@ -25,8 +26,6 @@ _BEYOND_DOUBT = 1e-5
 _MAJOR_SHARE = 0.2
 # New points from a map with a misfit below this are near the draws.
 _NEAR = 0.5
-# Stein's identities are a fair test while the scores' defect is below its resolution.
-_MAX_DEFECT = 3e-3
 # This share of the draws is too many for chance, if it lies where the density has no mass.
 _LOW_SHARE = 0.02
 # This many new points must have no density, and this many draws make the edge of the sample.
@@ -84,7 +83,7 @@ def check_mode(
     z = mode.z_scores(bridge) * (close | (at_new is not None))
     tests = 2 * len(z)
     if directions is not None:
-        by_scores, trusted = _z_from_scores(mode, directions), defect < _MAX_DEFECT
+        by_scores, trusted = _z_from_scores(mode, directions), defect < MAX_DEFECT
         z, tests = xp.concatenate([z * ~trusted, by_scores * trusted]), 2 * len(by_scores)
     worst = xp.nan_to_num(abs(z)).max()
     mismatch = worst > -special.ndtri(false_alarm * 3 / 4 / tests)

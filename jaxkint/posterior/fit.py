@@ -19,13 +19,14 @@ from jaxkint.posterior.importance import (
     exchangeable_order,
     normalised,
 )
-from jaxkint.posterior.jumps import score_defect, stored_score_defect
+from jaxkint.posterior.jumps import MAX_DEFECT, score_defect, stored_score_defect
 from jaxkint.posterior.mode import Mode, fit_mode, locate
 from jaxkint.posterior.mode_weights import ModeWeights, weigh
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.sources.draws import Draws
 from jaxkint.posterior.stein import Directions, find_directions
 from jaxkint.posterior.transport.growth import Transport
+from jaxkint.posterior.transport.tail_points import tail_points
 from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.posterior.verdict import is_stuck, judge
 from jaxkint.results.replicates import REPLICATES, Replicated, replicated_mean
@@ -131,20 +132,34 @@ def fit_posterior(
         x = (own.T - target.centre.astype(wide)) / target.scale.astype(wide)
         rows = ScoredDraws(x, log_density, own_scores)
         evaluate = None if density is None else target.function(partition, density)
-        effort = min(1, 2 / len(groups))
-        mode = fit_mode(
-            layout, target, rows, evaluate, seeds, sizes, transport, effort, diagnosis.outermost
-        )
-        mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
-
-        bridge, directions, defect = mode.bridge(mode.proposals), None, xp.zeros(())
+        scored = None if draws.scored is None else target.function(partition, draws.scored)
+        directions, defect = None, xp.zeros(())
         if rows.scores is not None:
             directions = find_directions(rows.points, rows.scores, layout.weights)
             defect = draws.source.epsilon + (
                 stored_score_defect(*rows)
-                if draws.scored is None
-                else score_defect(x, log_density, target.function(partition, draws.scored))
+                if scored is None
+                else score_defect(x, log_density, scored)
             )
+
+        def tails(fitted: ScoredDraws) -> ScoredDraws | None:
+            return None if scored is None else tail_points(fitted, scored, defect < MAX_DEFECT)
+
+        effort = min(1, 2 / len(groups))
+        mode = fit_mode(
+            layout,
+            target,
+            rows,
+            evaluate,
+            tails,
+            seeds,
+            sizes,
+            transport,
+            effort,
+            diagnosis.outermost,
+        )
+        mode = mode._replace(diverged=np.bool_(draws.divergences > 0))
+        bridge = mode.bridge(mode.proposals)
         findings = check_mode(
             mode,
             bridge,

@@ -11,6 +11,8 @@ import numpy as np
 from jaxkint.loops import in_chunks
 from jaxkint.numerics import Numbers, namespace, thinning
 
+#: A density counts as smooth below this defect, which Stein's identities cannot resolve.
+MAX_DEFECT = 3e-3
 _LINES, _POINTS = 16, 64
 # Lines run this share of their length past the draws at their ends.
 _OVERSHOOT = 0.25

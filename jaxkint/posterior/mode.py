@@ -14,7 +14,7 @@ from jaxkint.posterior.gaussian import centre_and_spread
 from jaxkint.posterior.partition import Partition
 from jaxkint.posterior.reciprocal import UNSEEN, reciprocal, seen
 from jaxkint.posterior.stein import halves
-from jaxkint.posterior.transport.growth import Transport, fit_map, level_and_misfit
+from jaxkint.posterior.transport.growth import MapData, Transport, fit_map, level_and_misfit
 from jaxkint.posterior.transport.map import Map
 from jaxkint.posterior.transport.train import ScoredDraws
 from jaxkint.results.replicates import REPLICATES, block_sums
@@ -131,6 +131,7 @@ class Mode(NamedTuple):
                 importance.reshape(REPLICATES, -1),
                 barred,
                 self.outermost,
+                self.count,
             )
         xp = namespace(found)
         value = found.log_mass.value + xp.log(self.target.scale).sum()
@@ -189,13 +190,17 @@ def fit_mode(
     target: ModeDensity,
     rows: ScoredDraws,
     evaluate: Callable | None,
+    find_tails: Callable[[ScoredDraws], ScoredDraws | None],
     seeds: Numbers,
     sizes: tuple[int, int],
     transport: Transport,
     effort: float,
     outermost: Numbers,
 ) -> Mode:
-    """Fit both maps to the standardised `rows`, and draw from them."""
+    """Fit both maps to the standardised `rows`, and draw from them.
+
+    `evaluate` gives new points their density values, and `find_tails` any `tail_points`.
+    """
     single = jax.tree.map(lambda a: a.astype(np.float32, copy=False), rows)
     xp, x, (d, n) = namespace(rows), single.points, rows.points.shape
     count = effective_size(xp.tanh(some_axes(x)), layout.weights).min()
@@ -206,7 +211,8 @@ def fit_mode(
     def fit(half: Numbers) -> Map:
         fitted, judged = (take(single, np.s_[..., shuffled + n // 2 * k]) for k in (1 - half, half))
         worth = xp.clip(count / 2, 1, size)
-        return fit_map(fitted, judged._replace(scores=None), worth, transport, effort)
+        data = MapData(fitted, find_tails(fitted), judged._replace(scores=None))
+        return fit_map(data, worth, transport, effort)
 
     maps = each(fit, xp.arange(2), label="transport map")
     scored = rows.scores is not None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jaxkint.loops import choose, iterate, put, stack, when
 from jaxkint.numerics import Numbers, namespace
 from jaxkint.posterior.gaussian import can_fit_matrix
 from jaxkint.posterior.transport.conditional import MAX_DENSE
-from jaxkint.posterior.transport.layer import Layer, normal_log_density
+from jaxkint.posterior.transport.layer import Affine, Layer, normal_log_density
 from jaxkint.posterior.transport.map import Map
 from jaxkint.posterior.transport.start import Rotation, start_layer
 from jaxkint.posterior.transport.train import ScoredDraws, train
@@ -73,11 +74,25 @@ class _Candidate(NamedTuple):
     misfit: Numbers
 
 
+class MapData(NamedTuple):
+    """What a map is fitted to, and judged by."""
+
+    #: Shuffled.
+    fitted: ScoredDraws
+    #: See `tail_points`; ``None`` where new points cannot get scores.
+    tails: ScoredDraws | None
+    held_out: ScoredDraws
+
+    def moved(self, move: Callable[[ScoredDraws], ScoredDraws]) -> "MapData":
+        """In other coordinates."""
+        return jax.tree.map(move, self, is_leaf=lambda a: isinstance(a, ScoredDraws))
+
+
 class _Growth(NamedTuple):
     map: Map
     last: _Candidate
-    #: The fitted and the held-out rows, as they enter the last layer.
-    data: tuple[ScoredDraws, ScoredDraws]
+    #: As they enter the last layer.
+    data: MapData
     go_on: Numbers
 
 
@@ -101,6 +116,11 @@ def _better(first: _Candidate, second: _Candidate) -> _Candidate:
     return choose(second.loss < first.loss, second, first)
 
 
+def _turned(affine: Affine, rows: ScoredDraws) -> ScoredDraws:
+    scores = None if rows.scores is None else affine.push(rows.scores)
+    return ScoredDraws(affine.forward(rows.points), rows.log_density, scores)
+
+
 def _through(layer: Layer, rows: ScoredDraws) -> ScoredDraws:
     """The same target, in the coordinates of the layer's image. Lost rows repeat a sound one."""
     xp, found = namespace(layer), layer.forward(rows.points)
@@ -112,45 +132,37 @@ def _through(layer: Layer, rows: ScoredDraws) -> ScoredDraws:
     return jax.tree.map(lambda a: xp.where(sound, a, a[..., xp.argmax(sound), None]), moved)
 
 
-def fit_map(
-    rows: ScoredDraws, held_out: ScoredDraws, count: Numbers, transport: Transport, effort: float
-) -> Map:
-    """Fit to the shuffled `rows`, which are worth `count` independent ones.
+def fit_map(given: MapData, count: Numbers, transport: Transport, effort: float) -> Map:
+    """Fit to draws that are worth `count` independent ones.
 
     `effort` scales the work: it is below one where many modes each need a map.
     """
-    xp, d = namespace(rows), len(rows.points)
+    xp, d = namespace(given), len(given.fitted.points)
     # Past the dense layers' size, a coordinate costs about half as much.
     size = max(min(d, MAX_DENSE), d / 2)
     most = transport.steps
     steps = max(int(effort * min(most, most * _MAX_FULLY_TRAINED / size)), min(most, _MIN_STEPS))
-    thorough = d > 1 and effort > 0.5 and can_fit_matrix(*rows.points.shape)
+    thorough = d > 1 and effort > 0.5 and can_fit_matrix(*given.fitted.points.shape)
     first = _FIRST if thorough and d <= MAX_DENSE else ()
     layers = transport.layers if thorough else min(transport.layers, 2)
     later = list(itertools.islice(itertools.cycle(_LATER), layers - 1))
     # One loop runs every round, so that its body is compiled once under jit.
     rotations = xp.asarray([*first, _FIRST[0], *later])
 
-    def start(data: tuple[ScoredDraws, ScoredDraws], rotation: Numbers) -> _Candidate:
-        rows, held_out = data
-        return _judge(start_layer(rows.points, rows.scores, rotation), held_out)
+    def start(data: MapData, rotation: Numbers) -> _Candidate:
+        return _judge(start_layer(data.fitted.points, data.fitted.scores, rotation), data.held_out)
 
-    def improve(
-        trial: _Candidate, data: tuple[ScoredDraws, ScoredDraws], steps: Numbers
-    ) -> _Candidate:
-        (affine, warp), (rows, held_out) = trial.layer, data
-        scores = None if rows.scores is None else affine.push(rows.scores)
-        turned = ScoredDraws(affine.forward(rows.points), rows.log_density, scores)
+    def improve(trial: _Candidate, data: MapData, steps: Numbers) -> _Candidate:
+        affine, warp = trial.layer
+        fitted, tails = _turned(affine, data.fitted), data.tails and _turned(affine, data.tails)
         rate = xp.minimum(_RATE_PER_MISFIT * trial.misfit / math.sqrt(d), 1).astype(np.float32)
         rate *= transport.learning_rate
-        warp = train(warp, turned, count.astype(np.float32), steps.astype(np.int32), rate)
-        return _better(trial, _judge(Layer(affine, warp), held_out))
+        warp = train(warp, fitted, tails, count.astype(np.float32), steps.astype(np.int32), rate)
+        return _better(trial, _judge(Layer(affine, warp), data.held_out))
 
     def one_round(k: Numbers, state: _Growth) -> _Growth:
         is_trial, is_later = xp.less(k, len(first)), xp.greater(k, len(first))
-        data = when(
-            is_later, lambda both: tuple(_through(state.last.layer, a) for a in both), state.data
-        )
+        data = when(is_later, lambda a: a.moved(partial(_through, state.last.layer)), state.data)
         trial = when(
             is_later | (is_trial & (k > 0)), lambda _: start(data, rotations[k]), state.last
         )
@@ -163,7 +175,7 @@ def fit_map(
         go_on = (best.misfit > _CLOSE_ENOUGH) & (~is_later | (gain > _WORTH_A_LAYER))
         return _Growth(grown, best, data, go_on)
 
-    begun = start((rows, held_out), rotations[0])
+    begun = start(given, rotations[0])
     empty = Map(stack([begun.layer] * layers), np.int32(1))
-    state = _Growth(empty, begun, (rows, held_out), begun.misfit > _CLOSE_ENOUGH)
+    state = _Growth(empty, begun, given, begun.misfit > _CLOSE_ENOUGH)
     return iterate(len(rotations), lambda k, s: when(s.go_on, partial(one_round, k), s), state).map

@@ -14,7 +14,8 @@ from jaxkint.numerics import Numbers
 from jaxkint.posterior.transport.conditional import Conditional
 from jaxkint.posterior.transport.layer import Warp, normal_log_density
 
-_BATCH = 64
+# A batch holds this many draws, and then this many points past the draws if there are any.
+_BATCH, _TAIL_BATCH = 64, 4
 _WARM_UP = 0.08
 # The lasso's strength, in standard errors of the gradient. Most entries of the matrices should be
 # zero, and few of the margins' parameters.
@@ -44,8 +45,9 @@ def _loss(warp: Warp, rows: ScoredDraws) -> tuple[Array, Array]:
     """
     found = warp.forward(rows.points)
     ratio = rows.log_density - normal_log_density(found.z) - found.log_determinant
-    size = _size(ratio - ratio.mean())
-    loss, information = ratio.mean() + jnp.log(size), 1 + size**-2
+    level = ratio[:_BATCH].mean()
+    size = _size(ratio - level)
+    loss, information = level + jnp.log(size), 1 + size**-2
     if rows.scores is not None:
         sizes = _size(found.pull(-found.z) - rows.scores)
         # Pooled in part, or the coordinates that are already right would hold up the rest.
@@ -68,8 +70,18 @@ def _per_parameter(warp: Warp, mixing: float, slopes: float, shifts: float, rest
 
 
 @compiled
-def train(warp: Warp, rows: ScoredDraws, count: Array, steps: Array, rate: Array) -> Warp:
-    """Adam on small batches of the shuffled `rows`, which are worth `count` independent ones."""
+def train(
+    warp: Warp,
+    rows: ScoredDraws,
+    tails: ScoredDraws | None,
+    count: Array,
+    steps: Array,
+    rate: Array,
+) -> Warp:
+    """Adam on small batches of the shuffled `rows`, which are worth `count` independent ones.
+
+    The `tails` are not draws, so only their density values and scores count.
+    """
     import optax
 
     (d, n), features = rows.points.shape, warp.conditional.coefficients.shape[-1]
@@ -82,6 +94,10 @@ def train(warp: Warp, rows: ScoredDraws, count: Array, steps: Array, rate: Array
         flat, moments = state
         first = t * (_BATCH + 3) % (n - _BATCH + 1)
         batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, first, _BATCH, -1), rows)
+        if tails is not None:
+            stride = len(tails.log_density) // _TAIL_BATCH
+            some = t % stride + stride * np.arange(_TAIL_BATCH)
+            batch = jax.tree.map(lambda a, b: jnp.concatenate([a, b[..., some]], -1), batch, tails)
         gradient, noise = jax.grad(lambda a: _loss(unravel(a), batch), has_aux=True)(flat)
         gradient += noise * penalty * jnp.sign(flat)
         # A batch with a far outlier counts no more than any other, or not at all if it overflows.
