@@ -116,6 +116,7 @@ def test_a_given_bandwidth_is_balanced_even_as_a_matrix_against_a_corner(rng):
     assert rule.integrate(bump).value == close(norm.cdf(0.2) ** 2, rel=3e-3)
 
 
+@pytest.mark.slow
 def test_order_and_units_do_not_matter(rng, double):
     x = rng.normal(size=(N, 2)) @ [[1, 0.5], [0, 1]]
     values = np.asarray(jax.vmap(bump)(x))

@@ -65,6 +65,7 @@ def test_whole_numbers_as_labels_win_over_positions():
         assert jk.integrate(phi, table, bounds=(0, 1)).value == close(1 / 6, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_far_origin_costs_nothing_with_x64_off():
     expected = jk.integrate(bump, X).value
     assert jk.integrate(lambda p: bump(p - 1e9), X + 1e9).value == close(expected, rel=1e-5)

@@ -65,6 +65,7 @@ def test_quantiles_summary_and_resampling(skewed):
 
 @pytest.mark.filterwarnings("ignore::jaxkint.AccuracyWarning")
 @given(st.floats(-6, 4), st.integers(0, 2**31))
+@pytest.mark.slow
 def test_answers_stay_in_their_range(skewed, threshold, seed):
     event = skewed.draws[:, 0] > threshold
     assert skewed.weights.min() >= 0
@@ -73,6 +74,7 @@ def test_answers_stay_in_their_range(skewed, threshold, seed):
     assert (np.diff(skewed.quantile(skewed.draws[:, 1] * event, levels).value) >= 0).all()
 
 
+@pytest.mark.slow
 def test_expect_is_pure(skewed):
     def moment(posterior, power):
         return posterior.expect(lambda x: jnp.exp(power * x[0])).value
@@ -122,6 +124,7 @@ def test_a_thinned_flat_ensemble_and_an_antithetic_chain_pass_the_checks(rng):
     assert ok(series(-0.85, (N, 2)))
 
 
+@pytest.mark.slow
 def test_real_emcee_run_in_every_layout(rng):
     def log_density(x):
         return np.sum(3 * x - np.exp(x))
@@ -140,6 +143,7 @@ def test_real_emcee_run_in_every_layout(rng):
     assert all(covers(r, 2 * np.log(2)) and r.stderr < 0.02 for r in results)
 
 
+@pytest.mark.slow
 def test_a_sticky_chain_has_an_honest_error_bar(rng):
     covered = []
     for _ in range(20):

@@ -74,6 +74,7 @@ def test_the_papers_estimator_runs_on_the_samples(mcmc):
     assert result.value == close(1, rel=0.05)
 
 
+@pytest.mark.slow
 def test_saved_draws_in_every_form(mcmc):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

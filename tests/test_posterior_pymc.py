@@ -31,6 +31,7 @@ def prior(model, n=2000):
     return {variable.name: a for variable, a in zip(model.free_RVs, draws, strict=True)}
 
 
+@pytest.mark.slow
 def test_a_real_run():
     with pm.Model() as model:
         precision = pm.Gamma("precision", 3, 2)

@@ -180,6 +180,7 @@ def test_reweighting_under_vmap_and_grad(gaussian):
     assert jk.Flag.HEAVY_WEIGHTS in found[2].status and np.isnan(found.value[3])
 
 
+@pytest.mark.slow
 def test_a_ratio_that_grows_into_an_exponential_tail_is_covered_or_flagged():
     def log_gammas(p):
         return jnp.sum(2 * p - jnp.exp(p))

@@ -145,6 +145,7 @@ def test_a_half_line_and_a_box_far_wider_than_the_sample(rng):
         assert result.value == close(0.25, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_constants_are_exact_and_an_offset_changes_no_error(rng):
     x = rng.random((256, 10))
     y = np.exp(x[:, 0] * x[:, 1]) + x[:, 2]
@@ -171,6 +172,7 @@ def test_float32_costs_only_its_rounding(rng):
     assert result.value == close((np.e - 1) ** 3, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_noise_does_not_lose_to_the_plain_average(rng):
     cases = [(x, rng.normal(size=256)) for x in rng.random((20, 256, 2))]
     plain = np.sqrt(np.mean([y.mean() ** 2 for _, y in cases]))
@@ -211,6 +213,7 @@ def test_a_full_grid(levels, d, most):
     assert right(result, (np.e - 1) ** d)
 
 
+@pytest.mark.slow
 def test_row_order_and_units_do_not_matter(rng):
     x = rng.random((600, 2))
     values = np.sqrt(0.1 + x[:, 0] * x[:, 1]) + 0.01 * rng.normal(size=600)
@@ -286,6 +289,7 @@ def test_pytrees_complex_values_and_many_outputs(rng):
     np.testing.assert_allclose(result.value["many"], np.expm1(rates) / rates, rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_weights_sum_the_rows_that_the_model_was_not_fitted_to(rng):
     x = rng.random((1000, 2))
     y, method = abs(x[:, 0] - x[:, 1]), jk.Surrogate(points=64)
@@ -360,6 +364,7 @@ def test_derivatives_in_the_points_and_the_bounds(rng):
 
 
 @quiet
+@pytest.mark.slow
 def test_a_pole_that_no_point_came_near_is_in_the_error_bar(rng):
     x = rng.random((520, 2))
     radii = np.hypot(*(x - 0.5).T)
